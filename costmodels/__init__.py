@@ -1,0 +1,5 @@
+"""Hardware in, seconds out. Imports neither torch nor autosolve."""
+
+from costmodels.cluster import Cluster
+
+__all__ = ["Cluster"]

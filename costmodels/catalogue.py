@@ -1,0 +1,69 @@
+"""The known devices in their reference machines, from catalogue.toml and fitted.toml."""
+
+import functools
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from costmodels.hardware import parse_count, unknown_name
+from costmodels.units import parse_bandwidth
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+CATALOGUE_FILE = Path(__file__).with_name("catalogue.toml")
+FITTED_FILE = Path(__file__).with_name("fitted.toml")
+_NOT_FIGURES = ("like", "aliases", "reported")
+
+
+@functools.cache
+def _read(path: Path) -> dict[str, dict[str, Any]]:
+    return tomllib.loads(path.read_text(encoding="utf-8"))
+
+
+def names() -> tuple[str, ...]:
+    return tuple(_read(CATALOGUE_FILE))
+
+
+def full_name(name: str) -> str:
+    """The entry that `name` stands for, whatever its letter case, separators and maker's prefix."""
+    spellings = {
+        spelling: entry
+        for entry, keys in _read(CATALOGUE_FILE).items()
+        for spelling in (entry, *keys.get("aliases", ()))
+    }
+    for spelling, entry in spellings.items():
+        if _squeezed(spelling) == _squeezed(name):
+            return entry
+    raise unknown_name("device", name, spellings)
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"nvidia|tesla|geforce|amd|instinct|[-_\s]", "", name.lower())
+
+
+def reported_as(device_name: str) -> str | None:
+    """The entry for a name that the driver reports."""
+    entries = _read(CATALOGUE_FILE).items()
+    return next((name for name, keys in entries if re.search(keys["reported"], device_name, re.IGNORECASE)), None)
+
+
+def figures(name: str, devices: int | None = None) -> dict[str, Any]:
+    """Every key of a cluster file for a machine with that many of this device; by default the reference machine."""
+    name = full_name(name)
+    keys = _inherited(name) | {"name": name}
+    keys["devices"] = parse_count(keys["devices"] if devices is None else devices)
+    ports = keys.pop("ports")
+    keys["network_bandwidth"] = parse_bandwidth(keys["network_bandwidth"]) * min(keys["devices"], ports) / ports
+    keys["flops"] = dict(keys["flops"])
+    return keys
+
+
+def _inherited(name: str) -> dict[str, Any]:
+    entry = _read(CATALOGUE_FILE)[name]
+    relative = _inherited(entry["like"]) if "like" in entry else {}
+    own = {key: value for key, value in entry.items() if key not in _NOT_FIGURES}
+    return relative | _read(FITTED_FILE).get(name, {}) | own

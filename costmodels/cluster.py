@@ -1,0 +1,160 @@
+"""A cluster: machines in rank order, and the ways to name one."""
+
+import functools
+import itertools
+import os
+import re
+import reprlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from costmodels import catalogue
+from costmodels.errors import InputError
+from costmodels.files import read_text
+from costmodels.hardware import MAX_DEVICES, Machine, parse_count, parse_label
+from costmodels.nodes import located, lowered, node_table, read_node
+from costmodels.units import format_bandwidth, format_bytes, format_flops
+
+VERSION = 1
+LIMIT_BYTES = 4 * 2**20
+MAX_NODE_TABLES = 4096
+
+
+@dataclass(frozen=True, repr=False)
+class Cluster:
+    """Machines in rank order. Make one with `Cluster.load`."""
+
+    nodes: tuple[tuple[Machine, int], ...]  # runs of equal machines, and their lengths
+    note: str = field(default="", compare=False)  # how an ambiguous file was read
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.nodes, tuple):
+            raise InputError(f"Make a cluster with Cluster.load({reprlib.repr(self.nodes)}).")
+        if not 1 <= self.size <= MAX_DEVICES:
+            raise InputError(f"A cluster has 1 to {MAX_DEVICES:,} devices, not {self.size:,}.")
+        runs = itertools.groupby(self.nodes, key=lambda node: node[0])
+        object.__setattr__(self, "nodes", tuple((machine, sum(count for _, count in run)) for machine, run in runs))
+
+    @classmethod
+    def load(cls, text_or_path: "Cluster | str | os.PathLike[str]") -> "Cluster":
+        """Reads a short string such as `"64xH100"`, a cluster file, or the text of one. See docs/clusters.md."""
+        if isinstance(text_or_path, Cluster):
+            return text_or_path
+        if not isinstance(text_or_path, str | os.PathLike):
+            raise InputError(f'A cluster is a string such as "64xH100" or a file, not {reprlib.repr(text_or_path)}.')
+        if isinstance(text_or_path, str) and not os.path.isfile(text_or_path):
+            text = text_or_path.lstrip("\ufeff").strip()
+            if len(text) > LIMIT_BYTES:
+                raise InputError(f"The cluster's text is longer than the limit of {LIMIT_BYTES:,} characters.")
+            if re.search(r"[\n={]", text) and not re.search(r"^[^\n]*\.(toml|json)\Z", text):
+                with located("Cluster text"):
+                    return cls.from_dict(_document(text, None))
+            if not re.search(r"[/\\.]", text):
+                with located(f"Cluster {reprlib.repr(text)} (no such file)" if text[:1].isalpha() else "Cluster"):
+                    return cls.from_dict({"nodes": [table for part in text.split("+") for table in _short(part)]})
+        path = Path(os.path.expanduser(text_or_path))
+        text = read_text(path, LIMIT_BYTES)
+        with located(path):
+            return cls.from_dict(_document(text, path))
+
+    @classmethod
+    def from_dict(cls, data: object) -> "Cluster":
+        """The reverse of `to_dict`; also takes the contents of a cluster file."""
+        with located("version"):
+            version = parse_count(lowered(data).get("version", VERSION))
+        if version > VERSION:
+            raise InputError(
+                f"This is a version {version} cluster, and this release reads {VERSION}. Upgrade autosolve."
+            )
+        document = lowered(data, ("version", "nodes", "note"))
+        tables = document.get("nodes")
+        if not isinstance(tables, list) or not tables:
+            raise InputError('No machines. Add a [[nodes]] table (double brackets) with, say, device = "H100".')
+        if len(tables) > MAX_NODE_TABLES:
+            raise InputError(f"{len(tables):,} [[nodes]] tables; the limit is {MAX_NODE_TABLES:,}. Use count.")
+        nodes = []
+        for number, table in enumerate(tables, 1):
+            with located(f"[[nodes]] {number}"):
+                nodes.append(read_node(table))
+        with located("note"):
+            note = parse_label(document["note"]) if "note" in document else ""
+        return cls(tuple(nodes), note)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON with every figure resolved, so that later changes to the catalogue leave it as it is."""
+        note = {"note": self.note} if self.note else {}
+        return {"version": VERSION, **note, "nodes": [node_table(machine, count) for machine, count in self.nodes]}
+
+    @property
+    def size(self) -> int:
+        """The number of devices."""
+        return sum(machine.devices * count for machine, count in self.nodes)
+
+    @functools.cached_property
+    def machines(self) -> tuple[Machine, ...]:
+        """One entry per machine, in rank order."""
+        return tuple(itertools.chain.from_iterable(itertools.repeat(*node) for node in self.nodes))
+
+    def default_mesh(self) -> tuple[int, ...]:
+        """(machines, devices per machine), or one axis if machines hold different numbers of devices."""
+        widths = {machine.devices for machine, _ in self.nodes}
+        return (len(self.machines), widths.pop()) if len(widths) == 1 else (self.size,)
+
+    def describe(self) -> str:
+        """The figures that were assumed, in a line or two."""
+        counts: dict[Machine, int] = {}
+        for machine, count in self.nodes:
+            counts[machine] = counts.get(machine, 0) + count
+        kinds = [_describe(machine, count, len(self.machines) > 1) for machine, count in counts.items()]
+        more = [f"{len(kinds) - 3} more kinds of machine"] if len(kinds) > 3 else []
+        return " + ".join(kinds[:3] + more) + (f"\n{self.note}" if self.note else "")
+
+    def __repr__(self) -> str:
+        return f"<Cluster of {self.describe()}>"
+
+
+def detected(device_name: str, memory: int | None, machines: int, devices_per_machine: int) -> Cluster:
+    """The cluster of a running job, from what `torch.cuda.get_device_name` reports, or "cpu"."""
+    name = catalogue.reported_as(device_name.strip())
+    if name is None:
+        raise InputError(
+            f"The GPU {device_name!r} is not in the catalogue. Pass cluster= a file that names the nearest device and "
+            f"gives this one's memory, flops and memory_bandwidth. Known: {', '.join(catalogue.names())}."
+        )
+    table = {"count": machines, "devices": devices_per_machine, "device": name}
+    return Cluster.from_dict({"nodes": [table if memory is None else table | {"memory": memory}]})
+
+
+def _short(part: str) -> list[dict[str, Any]]:
+    """`12xH100` is a full reference machine and one of 4 devices."""
+    match = re.fullmatch(r"\s*(?:([-\d]+)\s*[xX*\u00d7]\s*)?(\w[-\w ]*)", part)
+    if not match or (match[1] is None and match[2].strip().isdigit()):
+        raise InputError(
+            f'Expected a count and a device, as in "64xH100" or "8xA100+8xV100", not {reprlib.repr(part)}.'
+        )
+    reference = catalogue.figures(match[2])
+    full, rest = divmod(parse_count(match[1] or 1), reference["devices"])
+    shapes = ((full, reference["devices"]), (1, rest))
+    return [{"device": match[2], "count": count, "devices": devices} for count, devices in shapes if count and devices]
+
+
+def _document(text: str, path: Path | None) -> dict[str, Any]:
+    try:
+        return catalogue.tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"Not valid TOML: {error}.") from None
+
+
+def _describe(machine: Machine, count: int, networked: bool) -> str:
+    device = machine.device
+    dtype = "float32" if device.device_type == "cpu" else "float16"
+    figures = [
+        f"{format_bytes(device.memory)} at {format_bandwidth(device.memory_bandwidth)}",
+        f"{format_flops(device.peak_flops(dtype))}",
+    ]
+    if machine.devices > 1:
+        figures.append(f"links {format_bandwidth(machine.link_bandwidth)}")
+    if networked:
+        figures.append(f"network {machine.network_bandwidth * 8e-9:,.5g} Gbit/s a machine")
+    return f"{count} x {machine.devices} {device.name} ({', '.join(figures)})"

@@ -1,0 +1,164 @@
+"""The figures of a device and of a machine. Each field is a key of the cluster file, read by its `parse` function."""
+
+import difflib
+import reprlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from costmodels.errors import InputError
+from costmodels.units import parse_bandwidth, parse_bytes, parse_flops, parse_seconds
+
+MAX_DEVICES = 2**20
+DTYPES = ("float64", "float32", "tfloat32", "float16", "bfloat16", "float8")
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a misspelt name: it gives the nearest names, or else all."""
+    names = {candidate.lower(): candidate for candidate in known}
+    nearest = [names[match] for match in difflib.get_close_matches(str(name)[:80].lower(), names, n=3, cutoff=0.5)]
+    hint = f"Nearest: {', '.join(nearest)}." if nearest else f"Known: {', '.join(names.values())}."
+    return InputError(f"Unknown {what} {reprlib.repr(name)}. {hint}")
+
+
+def parse_count(value: object) -> int:
+    """A whole number from 1 to `MAX_DEVICES`, perhaps in quotes."""
+    count = _number(value)
+    if not (1 <= count <= MAX_DEVICES and count.is_integer()):
+        raise InputError(f"Expected a whole number from 1 to {MAX_DEVICES:,}, not {reprlib.repr(value)}.")
+    return int(count)
+
+
+def parse_share(value: object) -> float:
+    """A number in (0, 1]."""
+    share = _number(value)
+    if not 0 < share <= 1:
+        raise InputError(f"Expected a share above 0 and at most 1, not {reprlib.repr(value)}.")
+    return share
+
+
+def parse_positive(value: object) -> float:
+    """A finite number above zero, perhaps in quotes."""
+    number = _number(value)
+    if not 0 < number < 1e30:
+        raise InputError(f"Expected a number above 0, not {reprlib.repr(value)}.")
+    return number
+
+
+def _number(value: Any) -> float:
+    """NaN, which fails every comparison, for what is no number."""
+    try:
+        return float("nan" if isinstance(value, bool) else value)
+    except (TypeError, ValueError, OverflowError):
+        return float("nan")
+
+
+def parse_label(value: object) -> str:
+    """A short line of printable text."""
+    if not (isinstance(value, str) and value.isprintable() and 0 < len(value.strip()) <= 200):
+        raise InputError(f"Expected one short line of text, not {reprlib.repr(value)}.")
+    return value.strip()
+
+
+def _device_type(value: object) -> str:
+    if value not in ("cpu", "cuda"):
+        raise unknown_name("device type", value, ("cpu", "cuda"))
+    return str(value)
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"Expected true or false, not {reprlib.repr(value)}.")
+    return value
+
+
+def _with_unit(parse: Callable[[Any], float]) -> Callable[[Any], float]:
+    """Refuses `memory = 80` and `link_bandwidth = 450`, where the unit was surely forgotten."""
+
+    def checked(value: Any) -> float:
+        quantity = parse(value)
+        if quantity == 0:
+            raise InputError(f"Expected more than 0, not {value!r}.")
+        if _number(value) < 1e4:
+            raise InputError(f"{value!r} is too small to be meant without a unit. Add one.")
+        return quantity
+
+    return checked
+
+
+def _latency(value: Any) -> float:
+    if _number(value) >= 1:
+        raise InputError(f'{value!r} is too long to be meant in seconds. Add a unit, as in "{value}us".')
+    return parse_seconds(value)
+
+
+_size, _bandwidth, parse_rate = _with_unit(parse_bytes), _with_unit(parse_bandwidth), _with_unit(parse_flops)
+
+
+def _rates(table: dict[str, Any]) -> tuple[float, ...]:
+    return tuple(parse_rate(table[dtype]) for dtype in DTYPES)
+
+
+def _key(parse: Callable[[Any], Any]) -> Any:
+    return field(metadata={"parse": parse})
+
+
+@dataclass(frozen=True)
+class Device:
+    """One GPU, or one CPU rank. docs/cost-models.md shows where each figure enters."""
+
+    name: str = _key(parse_label)
+    device_type: str = _key(_device_type)
+    memory: int = _key(_size)
+    flops: tuple[float, ...] = _key(_rates)  # dense matmul peak for each of DTYPES
+    memory_bandwidth: float = _key(_bandwidth)
+    multiprocessors: int = _key(parse_count)
+    launch_latency: float = _key(_latency)
+    copy_efficiency: float = _key(parse_share)
+    stream_efficiency: float = _key(parse_share)
+    stream_latency: float = _key(_latency)
+    matmul_efficiency: float = _key(parse_share)
+    matmul_memory_efficiency: float = _key(parse_share)
+    matmul_latency: float = _key(_latency)
+    tile_latency: float = _key(_latency)
+    small_tile_efficiency: float = _key(parse_share)
+    attention_efficiency: float = _key(parse_share)
+    attention_latency: float = _key(_latency)
+    attention_tile_latency: float = _key(_latency)
+
+    def peak_flops(self, dtype: str) -> float:
+        """Integers and booleans run at the float32 rate, and a complex product takes four real ones."""
+        if dtype in DTYPES:
+            return self.flops[DTYPES.index(dtype)]
+        if dtype.startswith("float8"):
+            return self.peak_flops("float8")
+        wide = self.peak_flops("float64" if dtype in ("complex128", "int64", "uint64") else "float32")
+        return wide / 4 if dtype.startswith("complex") else wide
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Equal devices and what joins them. Bandwidths are one way: link and host per device, the rest per machine."""
+
+    device: Device
+    devices: int = _key(parse_count)
+    link_bandwidth: float = _key(_bandwidth)
+    link_latency: float = _key(_latency)
+    network_bandwidth: float = _key(_bandwidth)
+    network_latency: float = _key(_latency)
+    host_memory: int = _key(_size)
+    host_bandwidth: float = _key(_bandwidth)
+    disk_bandwidth: float = _key(_bandwidth)
+    collective_latency: float = _key(_latency)
+    link_efficiency: float = _key(parse_share)
+    pair_efficiency: float = _key(parse_share)
+    quad_efficiency: float = _key(parse_share)
+    link_ramp: float = _key(_latency)
+    all_to_all_latency: float = _key(_latency)
+    all_to_all_efficiency: float = _key(parse_share)
+    switch_reduces: bool = _key(_flag)
+    switch_efficiency: float = _key(parse_share)
+    network_efficiency: float = _key(parse_share)
+    network_ramp: float = _key(_latency)
+    tree_efficiency: float = _key(parse_share)
+    send_efficiency: float = _key(parse_share)

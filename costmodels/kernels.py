@@ -1,0 +1,53 @@
+"""Descriptions of the work that one device does in one operator."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Matmul:
+    """`batch` products `[m, k] x [k, n]`."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: str
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.batch * self.m * self.n * self.k
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """Fused attention. `density` is the share of the queries x keys scores that are computed: 0.5 if causal."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    dtype: str
+    density: float
+    backward: bool
+
+    @property
+    def flops(self) -> float:
+        """Two products forward and four backward. Making the scores again in backward costs time but is not counted."""
+        products = 4 if self.backward else 2
+        return products * 2 * self.batch * self.heads * self.queries * self.keys * self.head_dim * self.density
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """A bandwidth-bound operator; `bytes` are those read plus those written."""
+
+    bytes: float
+
+    @property
+    def flops(self) -> float:
+        return 0
+
+
+Kernel = Matmul | Attention | Stream

@@ -1,0 +1,145 @@
+"""The price in seconds of kernels, copies and collectives, on one mesh of one cluster."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from costmodels.cluster import Cluster
+from costmodels.collectives import KINDS, Seat, algorithms
+from costmodels.errors import InputError
+from costmodels.hardware import Device, parse_share, unknown_name
+from costmodels.kernels import Kernel
+from costmodels.nodes import located
+from costmodels.roofline import device_seconds
+
+MEMORY_RESERVE = 0.06  # of a device's memory: the driver's context, communication buffers and fragmentation
+
+
+class CostModel:
+    """Prices for a mesh whose `ranks` (row-major, by default all) are devices of `cluster`.
+
+    Ranks run in step, so on mixed hardware every price is that of the slowest device or group.
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        mesh_shape: tuple[int, ...],
+        copy_efficiency: float | None = None,
+        ranks: Sequence[int] | None = None,
+    ) -> None:
+        self.cluster = cluster
+        self.mesh_shape = tuple(mesh_shape)
+        self._machine_at = _machine_indices(cluster, self.mesh_shape, ranks)
+        machines = {id(machine): machine for machine in map(cluster.machines.__getitem__, set(self._machine_at))}
+        self._devices = tuple({machine.device for machine in machines.values()})
+
+        if copy_efficiency is not None:
+            with located("copy_efficiency"):
+                copy_efficiency = parse_share(copy_efficiency)
+        self._copy_rate, self.copy_efficiency = min(
+            (device.memory_bandwidth * share, share)
+            for device in self._devices
+            for share in [copy_efficiency or device.copy_efficiency]
+        )
+        self.memory = int(min(device.memory for device in self._devices) * (1 - MEMORY_RESERVE))
+        self.device_type = "cpu" if any(device.device_type == "cpu" for device in self._devices) else "cuda"
+        self.launch_seconds = max(device.launch_latency for device in self._devices)
+
+        self._kernels: dict[Kernel, float] = {}
+        self._seats: dict[tuple[int, ...], set[Seat]] = {}
+        self._media: dict[tuple[int, ...], str] = {}
+        self._curves: dict[tuple[str, tuple[int, ...]], tuple[float, ...]] = {}
+
+    def peak_flops(self, dtype: str) -> float:
+        return min(device.peak_flops(dtype) for device in self._devices)
+
+    def kernel(self, kernel: Kernel) -> float:
+        """Seconds that the kernel adds to a long run of kernels, launch cost included."""
+        seconds = self._kernels.get(kernel)
+        if seconds is None:
+            seconds = self._kernels[kernel] = max(_launched(device, kernel) for device in self._devices)
+        return seconds
+
+    def device_seconds(self, kernel: Kernel) -> float:
+        """The kernel without `launch_seconds`, as a profiler shows it."""
+        return max(device_seconds(device, kernel) for device in self._devices)
+
+    def copy(self, nbytes: float) -> float:
+        """Seconds to read and write a tensor once."""
+        return 2 * nbytes / self._copy_rate
+
+    def collective(self, kind: str, axes: tuple[int, ...], nbytes: float) -> float:
+        """Seconds while every group along `axes` runs it; `nbytes` is the whole buffer, as in nccl-tests.
+
+        A `send` passes `nbytes` from each rank of a group to the next.
+        """
+        curves = self._curves.get((kind, axes)) or self._prepare(kind, axes)
+        latency, ramp, slope, other_latency, other_ramp, other_slope = curves
+        root = math.sqrt(nbytes)
+        one = latency + ramp * root + slope * nbytes
+        other = other_latency + other_ramp * root + other_slope * nbytes
+        return one if one < other else other
+
+    def medium(self, axes: tuple[int, ...]) -> str:
+        """`"network"` if any group along `axes` spans machines, else `"link"`."""
+        if axes not in self._media:
+            self._media[axes] = "network" if any(seat.machines > 1 for seat in self._seats_of(axes)) else "link"
+        return self._media[axes]
+
+    def _prepare(self, kind: str, axes: tuple[int, ...]) -> tuple[float, ...]:
+        if kind not in KINDS:
+            raise unknown_name("collective", kind, KINDS)
+        rows = [sum(algorithms(kind, seat), ()) for seat in self._seats_of(axes) if seat.ranks > 1]
+        self._curves[kind, axes] = tuple(map(max, zip(*rows))) or (0.0,) * 6
+        return self._curves[kind, axes]
+
+    def _seats_of(self, axes: tuple[int, ...]) -> set[Seat]:
+        """The distinct ways in which a group along `axes` sits on a machine."""
+        if axes not in self._seats:
+            every_axis = range(len(self.mesh_shape))
+            if not set(axes) <= set(every_axis):
+                raise InputError(f"The mesh {self.mesh_shape} has no axes {axes}; they count from 0.")
+            members = self._offsets([axis for axis in every_axis if axis in axes])
+            machines = self.cluster.machines
+            seats = {}
+            for first in self._offsets([axis for axis in every_axis if axis not in axes]):
+                hosts = Counter([self._machine_at[first + member] for member in members])
+                for index, local in hosts.items():
+                    seats[id(machines[index]), local, len(hosts)] = index
+            self._seats[axes] = {
+                Seat(machines[index], local, len(members), spanned) for (_, local, spanned), index in seats.items()
+            }
+        return self._seats[axes]
+
+    def _offsets(self, axes: list[int]) -> list[int]:
+        """Row-major positions of the ranks whose coordinates on the other axes are 0."""
+        offsets = [0]
+        for axis in axes:
+            stride = math.prod(self.mesh_shape[axis + 1 :])
+            offsets = [offset + step * stride for offset in offsets for step in range(self.mesh_shape[axis])]
+        return offsets
+
+
+def _launched(device: Device, kernel: Kernel) -> float:
+    busy = device_seconds(device, kernel)
+    # A GPU runs one kernel while the host launches the next; a CPU rank does both itself.
+    return busy + device.launch_latency if device.device_type == "cpu" else max(busy, device.launch_latency)
+
+
+def _machine_indices(cluster: Cluster, mesh_shape: tuple[int, ...], ranks: Sequence[int] | None) -> list[int]:
+    """For each position of the mesh, the machine that holds it."""
+    wanted, size = math.prod(mesh_shape), cluster.size
+    covered = size if ranks is None else len(ranks)
+    if wanted != covered or min(mesh_shape, default=1) < 1:
+        raise InputError(
+            f"The mesh {mesh_shape} has {wanted} devices, but there are {covered}. Its sizes must multiply to {covered}."
+        )
+    runs = (itertools.repeat(index, machine.devices) for index, machine in enumerate(cluster.machines))
+    machine_of = list(itertools.chain.from_iterable(runs))
+    if ranks is None:
+        return machine_of
+    if len(set(ranks)) < covered or min(ranks) < 0 or max(ranks) >= size:
+        raise InputError(f"The mesh's ranks must be distinct and from 0 to {size - 1}, the cluster's last.")
+    return [machine_of[rank] for rank in ranks]

@@ -1,0 +1,89 @@
+"""Between `Machine` and the `[[nodes]]` table that every cluster format is turned into."""
+
+import contextlib
+import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+from costmodels import catalogue
+from costmodels.errors import InputError
+from costmodels.hardware import DTYPES, Device, Machine, parse_count, parse_label, parse_rate, unknown_name
+
+_FIGURES = tuple(field for kind in (Device, Machine) for field in fields(kind) if "parse" in field.metadata)
+_KEYS = ("count", "device", *(field.name for field in _FIGURES))
+_SHORT_DTYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8")
+
+
+@contextlib.contextmanager
+def located(place: object) -> Iterator[None]:
+    """Puts the file, the line or the key in front of an error's message."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def lowered(table: object, known: tuple[str, ...] | None = None) -> dict[str, Any]:
+    """The table with its keys in lower case; keys that are not `known` are refused."""
+    if not isinstance(table, Mapping):
+        raise InputError(f"Expected a table of keys and values, not {reprlib.repr(table)}.")
+    result: dict[str, Any] = {}
+    for key, value in table.items():
+        name = str(key).strip().lower()
+        if known is not None and name not in known:
+            raise unknown_name("key", key, known)
+        if name in result:
+            raise InputError(f"The key {reprlib.repr(name)} is given twice. Keep one.")
+        result[name] = value
+    return result
+
+
+def read_node(table: object) -> tuple[Machine, int]:
+    """The machine and how many there are of it. The catalogue gives what the table leaves out."""
+    given = lowered(table, _KEYS)
+    with located("count"):
+        count = parse_count(given.get("count", 1))
+    keys = _catalogue_figures(given)
+    with located("flops"):
+        flops = _flops(given.get("flops", {}), keys)
+    keys |= given | {"flops": flops}
+    values = {}
+    for field in _FIGURES:
+        with located(field.name):
+            values[field.name] = field.metadata["parse"](keys[field.name])
+    device = Device(**{field.name: values.pop(field.name) for field in fields(Device)})
+    return Machine(device, **values), count
+
+
+def _catalogue_figures(given: dict[str, Any]) -> dict[str, Any]:
+    if "device" not in given:
+        if all(field.name in given for field in _FIGURES):
+            return {}
+        raise InputError('The key "device" is missing. Name the nearest catalogue entry, as in device = "H100".')
+    with located("devices"):
+        devices = parse_count(given["devices"]) if "devices" in given else None
+    with located("device"):
+        return catalogue.figures(parse_label(given["device"]), devices)
+
+
+def _flops(given: object, defaults: dict[str, Any]) -> dict[str, Any]:
+    rates = defaults.get("flops", {})
+    if isinstance(given, Mapping):
+        spelt_out = dict(zip(_SHORT_DTYPES, DTYPES))
+        pairs = lowered(given, DTYPES + _SHORT_DTYPES).items()
+        rates = rates | {spelt_out.get(dtype, dtype): rate for dtype, rate in pairs}
+    elif rates:
+        # One figure is the headline peak; the other dtypes keep their proportion to it.
+        headline = rates["float32" if defaults["device_type"] == "cpu" else "float16"]
+        rates = {dtype: rate / headline * parse_rate(given) for dtype, rate in rates.items()}
+    if len(rates) < len(DTYPES):
+        raise InputError(f"Without a device, give a table with a rate for each of {', '.join(DTYPES)}.")
+    return rates
+
+
+def node_table(machine: Machine, count: int) -> dict[str, Any]:
+    """Every figure, so that `read_node` needs no catalogue."""
+    table = {"count": count} | vars(machine.device) | vars(machine)
+    del table["device"]
+    return table | {"flops": dict(zip(DTYPES, machine.device.flops))}
