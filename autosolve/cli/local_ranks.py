@@ -1,0 +1,167 @@
+"""Real gloo ranks on this machine, which run one function after another."""
+
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from autosolve.errors import AutosolveError
+
+_GRACE = 5.0  # seconds that the other ranks get once one has failed; they are probably waiting for it
+
+
+class RankTraceback(Exception):
+    """The cause of an error that is raised again in the parent: where it happened."""
+
+
+@dataclass(frozen=True)
+class _Failure:
+    error: BaseException
+    traceback: str
+
+
+class LocalRanks:
+    """`size` processes with one thread each, in one process group over the loopback interface.
+
+    They start on first use, and again after a failure that may have left them out of step. They are forked from a
+    server that has imported `preload`, so only the first start in a process pays for importing torch.
+    """
+
+    def __init__(self, size: int, *, timeout: float | None = None, preload: Sequence[str] = ()) -> None:
+        self.size = size
+        self.timeout = timeout
+        self._preload = ["torch", "torch.distributed.tensor", *preload]
+        self._processes: list[Any] = []
+        self._pipes: list[Connection] = []
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a module-level function on every rank; returns the results by rank, or raises the first failure."""
+        task = pickle.dumps((function, args, kwargs))
+        try:
+            if not self._processes or not all(process.is_alive() for process in self._processes):
+                self._start()
+            for pipe in self._pipes:
+                pipe.send_bytes(task)
+            answers = self._collect()
+        except BaseException:
+            self.close()
+            raise
+        failures = {rank: answer for rank, answer in answers.items() if isinstance(answer, _Failure)}
+        if not failures:
+            return [answers[rank] for rank in range(self.size)]
+        if len(failures) < self.size or not all(isinstance(f.error, AutosolveError) for f in failures.values()):
+            self.close()
+        rank, first = next(iter(failures.items()))
+        raise first.error from RankTraceback(f"on rank {rank} of {self.size}\n{first.traceback}")
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+        for pipe in self._pipes:
+            pipe.close()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes, self._pipes = [], []
+
+    def __enter__(self) -> "LocalRanks":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self) -> None:
+        self.close()
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(self._preload)
+        self._folder = tempfile.TemporaryDirectory(prefix="autosolve-ranks-")
+        store = os.path.join(self._folder.name, "store")
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, rank, self.size, store, self.timeout))
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def _collect(self) -> dict[int, Any]:
+        """The answers in order of arrival. Some may be missing if one is a failure."""
+        answers: dict[int, Any] = {}
+        waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
+        deadline = None if self.timeout is None else time.monotonic() + self.timeout
+        failed = False
+        while waiting:
+            ready = wait(list(waiting), None if deadline is None else max(deadline - time.monotonic(), 0))
+            if not ready:
+                if failed:
+                    break
+                raise TimeoutError(f"Ranks {sorted(waiting.values())} gave no answer in {self.timeout} s.")
+            for pipe in [pipe for pipe in waiting if pipe in ready]:
+                rank = waiting.pop(pipe)
+                answers[rank] = self._receive(rank)
+                if isinstance(answers[rank], _Failure) and not failed:
+                    failed, deadline = True, time.monotonic() + _GRACE
+        return answers
+
+    def _receive(self, rank: int) -> Any:
+        try:
+            return pickle.loads(self._pipes[rank].recv_bytes())
+        except (EOFError, ConnectionError):
+            self._processes[rank].join(_GRACE)
+            return _Failure(ChildProcessError(f"Rank {rank} died with status {self._processes[rank].exitcode}."), "")
+
+
+def _serve(pipe: Connection, rank: int, size: int, store: str, timeout: float | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
+    while True:
+        try:
+            task = pipe.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        if timeout is not None:
+            faulthandler.dump_traceback_later(0.9 * timeout)  # shows where a rank hangs
+        answer = _answer(task)
+        faulthandler.cancel_dump_traceback_later()
+        sys.stdout.flush()
+        pipe.send_bytes(answer)
+
+
+def _answer(task: bytes) -> bytes:
+    try:
+        function, args, kwargs = pickle.loads(task)
+        return pickle.dumps(function(*args, **kwargs))
+    except BaseException as error:
+        where = traceback.format_exc()
+        try:
+            answer = pickle.dumps(_Failure(error, where))
+            pickle.loads(answer)
+        except Exception:
+            return pickle.dumps(_Failure(RuntimeError(f"{type(error).__name__}: {error}"), where))
+        return answer
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
