@@ -1,0 +1,100 @@
+"""Assignments that are allowed and small, with cost left aside."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from autosolve.solver.clock import Clock
+from autosolve.solver.graph import Empty, Graph
+from autosolve.solver.incumbent import Incumbent
+from autosolve.solver.memory import worst_rows
+from autosolve.solver.network import Network
+from autosolve.solver.problem import Edge, Floats, Ints, Problem
+from autosolve.solver.reductions import shrink
+
+_BACKTRACKS = 2_000
+_REWEIGHTINGS = 12
+
+
+def without_costs(problem: Problem) -> Problem:
+    """The same allowed assignments, all at cost 0."""
+    tables = {id(edge.costs): edge.costs for edge in problem.edges}
+    bans = {key: np.where(table < np.inf, 0.0, np.inf) for key, table in tables.items() if table.max() == np.inf}
+    edges = [Edge(edge.first, edge.second, bans[id(edge.costs)]) for edge in problem.edges if id(edge.costs) in bans]
+    return replace(problem, costs=[np.where(costs < np.inf, 0.0, np.inf) for costs in problem.costs], edges=edges)
+
+
+def assign(network: Network, scores: Sequence[Floats], order: Sequence[int], clock: Clock) -> Ints | None:
+    """Give each node in turn its allowed choice of lowest score, keeping every link satisfiable, and backtrack.
+
+    Returns None on giving up, and raises Empty if nothing is allowed.
+    """
+    allowed = [[(other, pairs < np.inf) for other, pairs in links] for links in network.links]
+    domains = [costs < np.inf for costs in network.split(network.costs)]
+    history: list[tuple[int, np.ndarray]] = []
+
+    def narrow(node: int, domain: np.ndarray) -> bool:
+        history.append((node, domains[node]))
+        domains[node] = domain
+        pending = {node: None}
+        while pending:
+            node, _ = pending.popitem()
+            for other, pairs in allowed[node]:
+                left = domains[other] & (domains[node] @ pairs)
+                count = np.count_nonzero(left)
+                if not count:
+                    return False
+                if count < np.count_nonzero(domains[other]):
+                    history.append((other, domains[other]))
+                    domains[other], pending[other] = left, None
+        return bool(domain.any())
+
+    if not all(narrow(node, domains[node]) for node in order):
+        raise Empty
+    decisions: list[tuple[int, int, np.ndarray]] = []
+    depth = backtracks = 0
+    while depth < len(order):
+        node = order[depth]
+        options = domains[node].nonzero()[0]
+        consistent = True
+        if len(options) > 1:
+            single = np.arange(len(domains[node])) == options[scores[node][options].argmin()]
+            decisions.append((depth, len(history), single))
+            consistent = narrow(node, single)
+        while not consistent:
+            clock.check()
+            backtracks += 1
+            if not decisions:
+                raise Empty
+            if backtracks > _BACKTRACKS:
+                return None
+            depth, mark, single = decisions.pop()
+            while len(history) > mark:
+                changed, domains[changed] = history.pop()
+            consistent = narrow(order[depth], domains[order[depth]] & ~single)
+        depth += np.count_nonzero(domains[order[depth]]) == 1
+    return np.array([domain.argmax() for domain in domains], np.int64)
+
+
+def find_small(graph: Graph, best: Incumbent, clock: Clock) -> None:
+    """Offer small assignments of a graph without costs until one fits, weighing more each time the rows that overflow.
+
+    Raises Empty if the reductions show that nothing fits.
+    """
+    shrink(graph, clock)
+    network = Network(graph)
+    weights = np.full(len(network.room), 1 / max(len(network.room), 1))
+    for _ in range(_REWEIGHTINGS):
+        scores = network.priced(weights)
+        order = np.argsort([-own.max() for own in scores], kind="stable").tolist()
+        picks = assign(network, scores, order, clock)
+        if picks is None:
+            return
+        best.offer(graph.expand(picks))
+        if best.cost < math.inf:
+            return
+        clock.check()
+        rows = worst_rows(network.excess(picks), 64)
+        weights[rows] += weights.sum() / max(len(rows), 1)

@@ -1,0 +1,133 @@
+"""The best answer and the best bound so far. Every answer is checked against the problem's own arrays."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from autosolve.errors import AutosolveError, InputError
+from autosolve.solver.memory import Spans, Usage, allowance, starts_of
+from autosolve.solver.problem import Ints, Problem, Solution
+
+Progress = Callable[[float, float], None]
+
+# Relative differences below this are rounding error.
+ROUNDING = 1e-11
+
+
+class NoSolution(AutosolveError):
+    """Nothing allowed fits the limit (`proved`), or nothing that fits was found in time."""
+
+    def __init__(self, message: str, proved: bool = False) -> None:
+        super().__init__(message)
+        self.proved = proved
+
+
+def validate(problem: Problem) -> None:
+    sizes = [len(costs) for costs in problem.costs]
+    if 0 in sizes:
+        raise InputError(f"Node {sizes.index(0)} has no choice; every node needs at least one.")
+    tables: list[tuple[str, tuple[int, ...], np.ndarray]] = [
+        ("costs", (node,), costs) for node, costs in enumerate(problem.costs)
+    ]
+    tables += [("edge costs", (edge.first, edge.second), edge.costs) for edge in problem.edges]
+    tables += [("bytes", (load.node,), load.bytes) for load in problem.loads]
+    seen = set()
+    for kind, nodes, table in tables:
+        if min(nodes) < 0 or max(nodes) >= len(sizes):
+            raise InputError(f"There are {kind} for nodes {list(nodes)}, but the nodes are 0 to {len(sizes) - 1}.")
+        shape = tuple(sizes[node] for node in nodes)
+        if table.shape != shape:
+            raise InputError(f"The {kind} of nodes {list(nodes)} have shape {table.shape}; the choices need {shape}.")
+        if id(table) not in seen and not table.min() >= 0:
+            raise InputError(f"The {kind} of nodes {list(nodes)} hold {table.min()}; they must be 0 or more.")
+        if kind == "bytes" and table.max() == np.inf:
+            raise InputError(f"The bytes of node {nodes[0]} are infinite; forbid a choice by its cost instead.")
+        seen.add(id(table))
+    if problem.limit is not None and math.isnan(problem.limit):
+        raise InputError("The memory limit is not a number; give bytes, or None for no limit.")
+
+
+def as_choices(problem: Problem, choices: Sequence[int] | Ints) -> Ints:
+    if len(choices) != len(problem.costs):
+        raise InputError(f"There are {len(choices)} choices for {len(problem.costs)} nodes; give one for each node.")
+    for node, (choice, costs) in enumerate(zip(choices, problem.costs)):
+        if not 0 <= choice < len(costs):
+            raise InputError(f"Node {node} has choices 0 to {len(costs) - 1}, not {choice}.")
+    return np.array(choices, np.int64)
+
+
+def usage_of(problem: Problem) -> Usage:
+    loads = [(index, load.node, load.bytes) for index, load in enumerate(problem.loads)]
+    return Usage(Spans.of(problem.loads), loads, starts_of([len(costs) for costs in problem.costs]))
+
+
+def cost_of(problem: Problem, choices: Ints) -> float:
+    picks = choices.tolist()
+    terms = [costs[pick] for costs, pick in zip(problem.costs, picks)]
+    return math.fsum(terms + [edge.costs[picks[edge.first], picks[edge.second]] for edge in problem.edges])
+
+
+def evaluate(problem: Problem, choices: Sequence[int]) -> tuple[float, float]:
+    """The cost and the peak bytes of one choice per node."""
+    picks = as_choices(problem, choices)
+    return cost_of(problem, picks), float(usage_of(problem).profile(picks).max(initial=0.0))
+
+
+class Incumbent:
+    """Holds the cheapest answer that fits or, until there is one, the allowed answer with the lowest peak."""
+
+    def __init__(self, problem: Problem, gap: float = 0.0, progress: Progress | None = None) -> None:
+        self.problem, self.gap, self._progress = problem, gap, progress
+        self.usage = usage_of(problem)
+        self.limit = allowance(problem.limit)
+        self.choices: Ints | None = None
+        self.cost = self.peak = math.inf
+        self.bound = 0.0
+        self._best = (math.inf, math.inf)
+        tables = [*problem.costs, *(edge.costs for edge in problem.edges)]
+        self._whole = all(np.array_equal(table, np.floor(table)) for table in tables)
+
+    @property
+    def cutoff(self) -> float:
+        """Whatever costs this much or more is not worth finding."""
+        if self.cost == math.inf:
+            return math.inf
+        step = 1 - 1e-3 - self.cost * ROUNDING if self._whole else 0.0
+        return self.cost - max(step, self.cost * max(self.gap * (1 - 1e-6), ROUNDING))
+
+    @property
+    def done(self) -> bool:
+        return self.bound >= self.cutoff
+
+    def offer(self, choices: Ints) -> None:
+        cost = cost_of(self.problem, choices)
+        if cost >= self.cost:
+            return
+        peak = float(self.usage.profile(choices).max(initial=0.0))
+        rank = (max(0.0, peak - self.limit), cost)
+        if rank < self._best:
+            self._best, self.choices, self.peak = rank, choices, peak
+            if peak <= self.limit:
+                self.cost = cost
+                self._report()
+
+    def prove(self, bound: float) -> None:
+        """Record that nothing that fits is cheaper than both `bound` and the best answer."""
+        if self._whole and math.isfinite(bound):
+            bound = max(bound, math.ceil(bound - 5e-4 - abs(bound) * ROUNDING / 2))
+        bound = float(min(bound, self.cost))
+        if bound > self.bound:
+            self.bound = bound
+            self._report()
+
+    def _report(self) -> None:
+        self.bound = min(self.bound, self.cost)
+        if self._progress and self.bound < math.inf:
+            self._progress(self.cost, self.bound)
+
+    def solution(self, statistics: dict[str, float]) -> Solution:
+        if self.choices is None:
+            raise NoSolution("No assignment without a forbidden choice or pair was found.", self.bound == math.inf)
+        cost = self._best[1]
+        return Solution(tuple(self.choices.tolist()), cost, min(self.bound, cost), self.peak, statistics)

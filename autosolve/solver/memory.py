@@ -1,0 +1,104 @@
+"""Live bytes along the schedule. A *row* is a time at which the peak can occur."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autosolve.solver.problem import Floats, Ints, Load
+
+
+def join(arrays: Sequence[np.ndarray], dtype: type = np.float64) -> np.ndarray:
+    """Concatenate any number of vectors, none included."""
+    return np.concatenate([np.zeros(0, dtype), *arrays]).astype(dtype, copy=False)
+
+
+def starts_of(sizes: Sequence[int]) -> Ints:
+    """Where each vector begins once they are joined, and then the total length."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def add_up(indices: Ints, weights: Floats, size: int) -> Floats:
+    return np.bincount(indices, weights, size).astype(np.float64, copy=False)
+
+
+def allowance(limit: float | None) -> float:
+    """The limit, plus the rounding error of adding up fractional bytes. Never a whole byte more."""
+    return np.inf if limit is None else limit + min(0.25, abs(limit) * 1e-12)
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Load `owner[s]` is live in the rows from `start[s]` up to `end[s]`. Sorted by owner."""
+
+    owner: Ints
+    start: Ints
+    end: Ints
+    times: Ints
+    load_count: int
+
+    @staticmethod
+    def of(loads: Sequence[Load]) -> "Spans":
+        flat = [np.ravel(load.spans) for load in loads]
+        owner = np.repeat(np.arange(len(loads)), np.array([len(spans) // 2 for spans in flat], np.int64))
+        start, end = join(flat, np.int64).reshape(-1, 2).T
+        live = start < end
+        owner, start, end = owner[live], start[live], end[live]
+        # Memory only grows until something is freed, so only the last start before each end can be the peak.
+        starts = np.unique(start)
+        times = starts[np.unique(np.searchsorted(starts, end) - 1)]
+        return Spans(owner, np.searchsorted(times, start), np.searchsorted(times, end), times, len(loads))
+
+    def only(self, rows: Ints) -> "Spans":
+        """The same loads seen at the given rows, which are sorted."""
+        start, end = np.searchsorted(rows, self.start), np.searchsorted(rows, self.end)
+        live = start < end
+        return Spans(self.owner[live], start[live], end[live], self.times[rows], self.load_count)
+
+    def profile(self, sizes: Floats) -> Floats:
+        """Live bytes in each row, given the bytes of each load."""
+        weights, length = sizes[self.owner], len(self.times) + 1
+        return np.cumsum(add_up(self.start, weights, length) - add_up(self.end, weights, length))[:-1]
+
+    def rents(self, prices: Floats) -> Floats:
+        """What a byte of each load pays, given the price of a byte in each row."""
+        paid = np.concatenate([[0.0], np.cumsum(prices)])
+        return add_up(self.owner, paid[self.end] - paid[self.start], self.load_count)
+
+
+class Usage:
+    """Loads as flat arrays. `loads` holds (load, node, bytes), and `offsets` says where each node's choices begin."""
+
+    def __init__(self, spans: Spans, loads: Sequence[tuple[int, int, Floats]], offsets: Ints) -> None:
+        self.spans = spans
+        self.loads = np.array([load for load, _, _ in loads], np.int64)
+        self.nodes = np.array([node for _, node, _ in loads], np.int64)
+        self._bytes = join([sizes for _, _, sizes in loads])
+        self._lengths = np.diff(offsets)[self.nodes]
+        self._first = starts_of(self._lengths.tolist())[:-1]
+        self._slots = np.arange(len(self._bytes)) + np.repeat(offsets[self.nodes] - self._first, self._lengths)
+        self._slot_count = int(offsets[-1])
+
+    def profile(self, choices: Ints) -> Floats:
+        sizes = np.zeros(self.spans.load_count)
+        sizes[self.loads] = self._bytes[self._first + choices[self.nodes]]
+        return self.spans.profile(sizes)
+
+    def charges(self, prices: Floats) -> Floats:
+        """What each choice of each node pays for its bytes."""
+        rents = np.repeat(self.spans.rents(prices)[self.loads], self._lengths)
+        return add_up(self._slots, self._bytes * rents, self._slot_count)
+
+    def row(self, row: int) -> Floats:
+        """The bytes that each choice of each node holds in one row."""
+        return self.charges((np.arange(len(self.spans.times)) == row).astype(np.float64))
+
+
+def worst_rows(excess: Floats, count: int) -> Ints:
+    """The highest row of each run of rows over the limit, for the `count` highest runs."""
+    over = np.flatnonzero(excess > 0)
+    if not len(over):
+        return over
+    runs = np.split(over, np.flatnonzero(np.diff(over) > 1) + 1)
+    tops = np.array([run[excess[run].argmax()] for run in runs])
+    return tops[np.argsort(-excess[tops], kind="stable")[:count]]

@@ -1,0 +1,49 @@
+"""A graph frozen for the inner loops: nodes are numbered from 0, and choices lie in one flat vector."""
+
+import numpy as np
+
+from autosolve.solver.graph import Graph
+from autosolve.solver.memory import Usage, join, starts_of
+from autosolve.solver.problem import Floats, Ints
+
+
+class Network:
+    """*Picks* are an index for each node. `links[a]` lists (b, pair costs with a row for each choice of a)."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes = list(graph.costs)
+        position = {node: index for index, node in enumerate(self.nodes)}
+        self.links = [
+            [(position[other], graph.links[node][other]) for other in sorted(graph.links[node])] for node in self.nodes
+        ]
+        self.edges = [(a, b, matrix) for a, links in enumerate(self.links) for b, matrix in links if a < b]
+        self.offsets = starts_of([len(costs) for costs in graph.costs.values()])
+        self._slices = [slice(*ends) for ends in zip(self.offsets.tolist(), self.offsets[1:].tolist())]
+        self.costs = join(list(graph.costs.values()))
+        loads = [(load, position[node], sizes) for node in self.nodes for load, sizes in graph.loads[node].items()]
+        self.usage = Usage(graph.spans, loads, self.offsets)
+        self.room = graph.room()
+
+    def split(self, flat: np.ndarray) -> list[np.ndarray]:
+        return [flat[part] for part in self._slices]
+
+    def priced(self, prices: Floats) -> list[Floats]:
+        """Each node's costs, with its bytes paid for."""
+        return self.split(self.costs + self.usage.charges(prices))
+
+    def cost(self, picks: Ints) -> float:
+        chosen = picks.tolist()
+        pairs = sum([matrix[chosen[a], chosen[b]] for a, b, matrix in self.edges])
+        return float(self.graph.constant + self.costs[self.offsets[:-1] + picks].sum() + pairs)
+
+    def excess(self, picks: Ints) -> Floats:
+        """Bytes over the limit in each row; negative where there is room."""
+        return self.usage.profile(picks) - self.room
+
+    def restricted(self, wanted: np.ndarray) -> Graph:
+        """A copy of the graph with only the choices in a flat mask."""
+        graph = self.graph.copy()
+        for node, mask in zip(self.nodes, self.split(wanted)):
+            graph.keep(node, mask)
+        return graph
