@@ -1,0 +1,181 @@
+"""Joins each rank's own samples into one batch of DTensors."""
+
+import copy
+import dataclasses
+import enum
+from collections import UserDict
+from collections.abc import Callable, Mapping
+from itertools import accumulate, product
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+
+from autosolve.errors import InputError
+from autosolve.runtime.shards import as_dtensor, region_of
+from autosolve.runtime.world import World, gather, together
+
+Path = tuple[Any, ...]  # the keys and indices that lead to a leaf
+Pad = Mapping[Any, float] | float | None
+_PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Samples:
+    """What the other ranks learn about a tensor of samples."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+def shard_batch(world: World, batch: Any, *, pad: Pad = None) -> Any:
+    """The ranks' batches joined in rank order along dimension 0, as DTensors that are `Shard(0)` on every axis.
+
+    Ranks may bring unequal numbers of samples; one with none passes empty tensors or None. Other dimensions must
+    agree, or `pad` gives the value that fills their ends, by key or for all. Whatever is not a tensor of samples must
+    be equal on all ranks, and is kept. Collective.
+    """
+    leaves: dict[Path, Any] = {}
+    with together("reading its batch"):
+        _map(batch, leaves.setdefault)
+        own = None if batch is None else {path: _describe(path, leaf) for path, leaf in leaves.items()}
+    reports = gather((own, repr(pad)))
+    described = {rank: report for rank, (report, _) in enumerate(reports) if report is not None}
+    # From here on, every rank reaches the same verdict from the same facts.
+    _check_alike(described, [text for _, text in reports])
+    first = min(described)
+    if len(described) < world.size:
+        outlines = gather(_map(batch, lambda _, leaf: _emptied(leaf)) if world.rank == first else None)
+        if batch is None:
+            batch = outlines[first]
+            leaves.clear()
+            _map(batch, leaves.setdefault)
+    joined = {}
+    for path, description in described[first].items():
+        if isinstance(description, _Samples):
+            samples = {rank: others[path] for rank, others in described.items()}
+            joined[path] = _join(world, path, leaves[path], samples, _fill(pad, path))
+        elif isinstance(leaves[path], Tensor):
+            joined[path] = leaves[path].to(world.device)
+    return _map(batch, joined.get)
+
+
+def _join(world: World, path: Path, tensor: Tensor, samples: dict[int, _Samples], fill: float | None) -> DTensor:
+    shapes = {rank: s.shape[1:] for rank, s in samples.items() if s.shape[0]} or {0: samples[min(samples)].shape[1:]}
+    sample_shape = tuple(map(max, zip(*shapes.values())))
+    if fill is None and len(set(shapes.values())) > 1:
+        (rank, shape), *others = shapes.items()
+        other_rank, other = next(item for item in others if item[1] != shape)
+        example = f"{{{path[-1]!r}: 0}}" if path else "0"
+        raise InputError(
+            f"Samples of {_name(path)} have shape {shape} on rank {rank} but {other} on rank {other_rank}. "
+            f"Pad them alike, or give a fill value, as in pad={example} (labels usually take -100)."
+        )
+    local = tensor.to(world.device)
+    if local.shape[1:] != sample_shape:
+        padded = local.new_full((len(local), *sample_shape), fill or 0)
+        if len(local):
+            padded[tuple(map(slice, local.shape))] = local
+        local = padded
+
+    counts = [samples[rank].shape[0] if rank in samples else 0 for rank in range(world.size)]
+    layout = [Shard(0)] * len(world.shape)
+    have = [slice(stop - count, stop) for count, stop in zip(counts, accumulate(counts))]
+    want = [region_of([sum(counts)], layout, world.shape, at)[0] for at in product(*map(range, world.shape))]
+    if have != want:
+        if any(s.requires_grad for s in samples.values()):
+            raise InputError(
+                f"{_name(path)} requires a gradient, so its samples cannot move between ranks. Bring "
+                f"{[part.stop - part.start for part in want]} samples by rank and not {counts}, or detach it."
+            )
+        local = _exchange(local, have, want, world.rank)
+    return as_dtensor(local.contiguous(), world.mesh, layout, (sum(counts), *sample_shape))
+
+
+def _exchange(local: Tensor, have: list[slice], want: list[slice], rank: int) -> Tensor:
+    """Moves rows to the ranks where DTensor expects them."""
+    result = local.new_empty((want[rank].stop - want[rank].start, *local.shape[1:]))
+    row = local.shape[1:].numel() * local.element_size()
+    if row:
+        dist.all_to_all_single(  # as bytes, since not every backend has every dtype
+            result.view(-1).view(torch.uint8),
+            result.new_empty(local.shape).copy_(local).view(-1).view(torch.uint8),
+            [row * _overlap(want[rank], theirs) for theirs in have],
+            [row * _overlap(have[rank], theirs) for theirs in want],
+        )
+    return result
+
+
+def _overlap(a: slice, b: slice) -> int:
+    return max(min(a.stop, b.stop) - max(a.start, b.start), 0)
+
+
+def _fill(pad: Pad, path: Path) -> float | None:
+    """The value of the innermost key that `pad` names."""
+    if not isinstance(pad, Mapping):
+        return pad
+    return next((pad[key] for key in (".".join(map(str, path)), *reversed(path)) if key in pad), None)
+
+
+def _describe(path: Path, leaf: Any) -> _Samples | str:
+    if isinstance(leaf, _PLAIN):
+        return repr(leaf)
+    if not isinstance(leaf, Tensor) or isinstance(leaf, DTensor) or leaf.is_meta or leaf.layout != torch.strided:
+        raise InputError(
+            f"{_name(path)} ({type(leaf).__name__}) cannot be joined. Give each rank's own samples as plain, dense "
+            "tensors with real values."
+        )
+    return _Samples(tuple(leaf.shape), leaf.dtype, leaf.requires_grad) if leaf.ndim else f"tensor({leaf.item()})"
+
+
+def _emptied(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return torch.empty((0, *leaf.shape[1:]), dtype=leaf.dtype, device="cpu") if leaf.ndim else leaf.cpu()
+
+
+def _check_alike(described: dict[int, dict[Path, Any]], pads: list[str]) -> None:
+    def kind(leaf: _Samples | str) -> str:
+        return f"a {len(leaf.shape)}-dimensional {leaf.dtype} tensor" if isinstance(leaf, _Samples) else leaf
+
+    if not described:
+        raise InputError("The batch is None on every rank. Stop the loop when all loaders have run out.")
+    if len(set(pads)) > 1:
+        raise InputError(f"pad differs between ranks: {' and '.join(sorted(set(pads)))}. Give the same everywhere.")
+    (first, expected), *others = described.items()
+    for rank, leaves in others:
+        for path in expected | leaves:
+            ours, theirs = kind(expected.get(path, "missing")), kind(leaves.get(path, "missing"))
+            if ours != theirs:
+                raise InputError(
+                    f"{_name(path)} is {ours} on rank {first} but {theirs} on rank {rank}. Batches must have the same "
+                    "structure and dtypes, and may differ only in tensors whose first dimension counts samples."
+                )
+
+
+def _name(path: Path) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
+
+
+def _map(tree: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """A copy of `tree`, with the same container types, whose leaves are `function(path, leaf)`."""
+    if isinstance(tree, Mapping):
+        items = {key: _map(value, function, (*path, key)) for key, value in tree.items()}
+        if not isinstance(tree, dict | UserDict):  # others may share their contents with a copy
+            return items
+        mapping = copy.copy(tree)
+        for key, value in items.items():
+            mapping[key] = value
+        return mapping
+    if isinstance(tree, list | tuple):
+        values = [_map(value, function, (*path, index)) for index, value in enumerate(tree)]
+        return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        record = copy.copy(tree)
+        for name in (field.name for field in dataclasses.fields(tree)):
+            object.__setattr__(record, name, _map(getattr(tree, name), function, (*path, name)))
+        return record
+    return function(path, tree)

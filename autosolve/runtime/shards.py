@@ -1,0 +1,33 @@
+"""Which part of a whole tensor a rank holds."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Shard
+
+Region = tuple[slice, ...]
+
+
+def region_of(
+    shape: Sequence[int], placements: Sequence[Placement], mesh_shape: Sequence[int], coordinate: Sequence[int]
+) -> Region:
+    """Splits as DTensor does: like torch.chunk, the outermost axis first."""
+    bounds = [(0, size) for size in shape]
+    for placement, parts, index in zip(placements, mesh_shape, coordinate, strict=True):
+        if isinstance(placement, Shard):
+            start, stop = bounds[placement.dim]
+            chunk = -((start - stop) // parts)
+            bounds[placement.dim] = min(start + index * chunk, stop), min(start + (index + 1) * chunk, stop)
+    return tuple(slice(start, stop) for start, stop in bounds)
+
+
+def sizes_of(region: Region) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in region)
+
+
+def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    """The contiguous DTensor of `shape` of which `local` is this rank's part."""
+    whole = torch.empty(tuple(shape), device="meta")
+    return DTensor.from_local(local, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride())

@@ -1,0 +1,81 @@
+"""Operations on a sharded model as a whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autosolve.errors import InputError
+from autosolve.runtime.shards import region_of
+from autosolve.runtime.slots import slots_of
+
+
+@contextmanager
+def whole_parameters(model: nn.Module) -> Iterator[None]:
+    """Swaps every DTensor parameter for a whole plain one, and the same objects back afterwards. Collective.
+
+    Changes made in place reach the shards, so they must be the same on every rank. A conversion such as
+    `model.half()` does not.
+    """
+    swapped = []
+    try:
+        for slot in slots_of(model):
+            if isinstance(slot.tensor, DTensor):
+                whole = slot.tensor.detach().full_tensor().contiguous()
+                stand_in = slot.like_original(whole)
+                swapped.append((slot, slot.tensor, stand_in, whole))
+                slot.put(stand_in)
+        yield
+    finally:
+        for slot, sharded, _, _ in swapped:
+            slot.put(sharded)
+        for _, sharded, stand_in, whole in swapped:
+            converted = (stand_in.shape, stand_in.dtype) != (whole.shape, whole.dtype)
+            _write_back(whole if converted else stand_in, sharded)
+
+
+@torch.no_grad()
+def _write_back(whole: Tensor, sharded: DTensor) -> None:
+    mesh, local = sharded.device_mesh, sharded.to_local()
+    part = whole[region_of(whole.shape, sharded.placements, mesh.shape, mesh.get_coordinate() or ())].to(local.device)
+    if not torch.equal(part, local):  # a needless write would spoil a backward pass that is still to come
+        local.copy_(part)
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Scales the gradients so that their 2-norm is at most `max_norm`, and returns the norm before. Collective."""
+    if not max_norm >= 0:
+        raise InputError(f"max_norm must be 0 or more, not {max_norm}.")
+    parameters = list(model.parameters())
+    device = parameters[0].device if parameters else torch.device("cpu")
+    dtype = torch.float64 if any(parameter.dtype == torch.float64 for parameter in parameters) else torch.float32
+    sharded = any(isinstance(parameter, DTensor) for parameter in parameters)
+    gradients, norms = [], [torch.zeros((), dtype=dtype, device=device)]
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None:
+            continue
+        if isinstance(gradient, DTensor):
+            if any(placement.is_partial() for placement in gradient.placements):
+                assert isinstance(parameter, DTensor)
+                parameter.grad = gradient = gradient.redistribute(placements=parameter.placements)
+            places = zip(gradient.placements, gradient.device_mesh.get_coordinate() or ())
+            first_copy = all(index == 0 for placement, index in places if placement.is_replicate())
+            gradient = gradient.to_local()
+        else:
+            first_copy = not sharded or dist.get_rank() == 0
+        gradients.append(gradient)
+        if first_copy:
+            norms.append(torch.linalg.vector_norm(gradient, dtype=None if gradient.is_complex() else dtype))
+    squares = torch.stack(norms).square().sum()
+    if sharded:
+        dist.all_reduce(squares)
+    norm = squares.sqrt()
+    scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)  # as torch.nn.utils.clip_grad_norm_
+    for gradient in gradients:
+        gradient.mul_(scale)
+    return norm

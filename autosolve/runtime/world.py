@@ -1,0 +1,211 @@
+"""The running job: its process group, its mesh, and small exchanges between ranks on the CPU."""
+
+import atexit
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from autosolve.errors import AutosolveError, CaptureError, InfeasibleError, InputError
+from costmodels.cluster import Cluster, detected
+
+T = TypeVar("T")
+
+# Long enough for rank 0 to plan or read weights. A rank that dies closes its sockets, which ends the wait at once.
+CONTROL_TIMEOUT = timedelta(hours=2)
+
+
+@dataclass
+class _Job:
+    """What lives as long as the default process group. Groups hold sockets, so each is made once."""
+
+    device: torch.device
+    control: ProcessGroup
+    meshes: dict[tuple[tuple[str, int], ...], DeviceMesh] = field(default_factory=dict)
+    groups: dict[tuple[tuple[int, ...], ...], ProcessGroup] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class World:
+    """A mesh over all ranks in row-major order, as this rank sees it."""
+
+    mesh: DeviceMesh
+    device: torch.device
+    rank: int
+    size: int
+    coordinate: tuple[int, ...]
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.mesh.shape)
+
+    def group(self, axes: tuple[int, ...]) -> ProcessGroup:
+        """The ranks that differ from this one only on `axes`, in row-major order. Collective on first use."""
+        wide = sorted(axis for axis in axes if self.shape[axis] > 1)
+        if len(wide) <= 1:
+            return self.mesh.get_group((wide or axes)[0])
+        members = math.prod(self.shape[axis] for axis in wide)
+        if members == self.size:
+            return _default_group()
+        ranks = torch.arange(self.size, device="cpu").view(self.shape)
+        rows = ranks.movedim(wide, list(range(-len(wide), 0))).reshape(-1, members).tolist()
+        key, groups = tuple(map(tuple, rows)), _job().groups
+        if key not in groups:
+            groups[key], _ = dist.new_subgroups_by_enumeration(rows)
+        return groups[key]
+
+
+def start() -> None:
+    """Starts the process group unless it runs: torchrun's, else one of a single rank. Collective on first use."""
+    if not dist.is_initialized():
+        backend = "nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        if backend == "nccl":
+            torch.cuda.set_device(_local_gpu(int(os.environ.get("RANK", 0))))
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            dist.init_process_group(backend)
+        else:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(_stop)
+    _job()
+
+
+def join(axes: dict[str, int], mesh: DeviceMesh | None = None) -> World:
+    """Lays all ranks out on `axes`, or checks that `mesh` does so."""
+    start()
+    job, rank, size = _job(), dist.get_rank(), dist.get_world_size()
+    shape = tuple(axes.values())
+    if math.prod(shape) != size:
+        raise InputError(
+            f"The plan is for {math.prod(shape)} ranks (mesh {_shape_text(shape)}), but this job has {size}. "
+            f"Start {math.prod(shape)} with torchrun, or plan for {size}."
+        )
+    if mesh is None:
+        key = tuple(axes.items())
+        if key not in job.meshes:
+            job.meshes[key] = init_device_mesh(job.device.type, shape, mesh_dim_names=tuple(axes))
+        mesh = job.meshes[key]
+    elif tuple(mesh.shape) != shape:
+        raise InputError(
+            f"The plan is for a mesh of {_shape_text(shape)}, but the given one is {_shape_text(tuple(mesh.shape))}. "
+            "Leave mesh= out, or plan for that mesh."
+        )
+    elif mesh.mesh.flatten().tolist() != list(range(size)):
+        raise InputError(
+            f"The mesh must hold ranks 0 to {size - 1} in row-major order, not {mesh.mesh.tolist()}. "
+            "Leave mesh= out, or make it with init_device_mesh."
+        )
+    device = job.device if mesh.device_type == job.device.type else _device(mesh.device_type)
+    coordinate = tuple(rank // math.prod(shape[axis + 1 :]) % shape[axis] for axis in range(len(shape)))
+    return World(mesh, device, rank, size, coordinate)
+
+
+def running_cluster() -> Cluster:
+    """The hardware of the running job, else of this machine. Talks to no other rank, so all are taken to be alike."""
+    on_gpus = _uses_nccl() if dist.is_initialized() else torch.cuda.is_available()
+    here = torch.cuda.device_count() if on_gpus else 1
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", here))
+    per_machine = min(int(os.environ.get("LOCAL_WORLD_SIZE", here if on_gpus else size)), size)
+    if size % per_machine:
+        raise InputError(
+            f"This machine runs {per_machine} of the job's {size} ranks, so the machines differ. "
+            'Describe them with cluster=, as in "8xA100+4xA100".'
+        )
+    if not on_gpus:
+        return detected("cpu", None, size // per_machine, per_machine)
+    gpu = torch.cuda.get_device_properties(int(os.environ.get("LOCAL_RANK", 0)) % here)
+    return detected(gpu.name, gpu.total_memory, size // per_machine, per_machine)
+
+
+def broadcast(value: T) -> T:
+    """Rank 0's value, on every rank."""
+    box = [value if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(box, src=0, group=_job().control)
+    return value if dist.get_rank() == 0 else box[0]  # type: ignore[return-value]
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, group=_job().control)
+    return values
+
+
+def broadcast_seed(seed: int) -> int:
+    """Rank 0's seed, from 0 to 2**64 - 1, in one small broadcast."""
+    box = torch.tensor([seed - 2**63], dtype=torch.int64, device="cpu")
+    dist.broadcast(box, src=0, group=_job().control)
+    return int(box) + 2**63
+
+
+@contextmanager
+def together(what: str) -> Iterator[None]:
+    """If the body fails on any rank, every rank raises: "Rank 1 failed while <what>: <its message>".
+
+    The body must hold no collective after a step that can fail, since the other ranks would wait in it.
+    """
+    try:
+        yield
+    except Exception as error:
+        kind = next((k for k in (CaptureError, InfeasibleError, InputError) if isinstance(error, k)), AutosolveError)
+        message = str(error) if isinstance(error, AutosolveError) else f"{type(error).__name__}: {error}"
+        _first_failure((kind, f"Rank {dist.get_rank()} failed while {what}: {message}"))
+        raise
+    if failure := _first_failure(None):
+        raise failure[0](failure[1])
+
+
+def _first_failure(own: tuple[type[AutosolveError], str] | None) -> tuple[type[AutosolveError], str] | None:
+    failed = torch.tensor([int(own is not None)], device="cpu")
+    dist.all_reduce(failed, group=_job().control)
+    return next(filter(None, gather(own))) if failed.item() else None
+
+
+def _job() -> _Job:
+    return _job_of(_default_group())
+
+
+@lru_cache(maxsize=1)
+def _job_of(default_group: ProcessGroup) -> _Job:
+    device = _device("cuda" if _uses_nccl() else "cpu")
+    return _Job(device, dist.new_group(backend="gloo", timeout=CONTROL_TIMEOUT))
+
+
+def _default_group() -> ProcessGroup:
+    assert dist.group.WORLD is not None, "start() has not been called"
+    return dist.group.WORLD
+
+
+def _stop() -> None:
+    _job_of.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _uses_nccl() -> bool:
+    return torch.cuda.is_available() and "nccl" in dist.get_backend_config()
+
+
+def _device(device_type: str) -> torch.device:
+    if device_type != "cuda":
+        return torch.device(device_type)
+    if torch.cuda.current_device() == 0:  # any other is the user's own choice
+        torch.cuda.set_device(_default_group().bound_device_id or _local_gpu(dist.get_rank()))
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _local_gpu(rank: int) -> int:
+    # Modulo, because some launchers show each rank only its own GPU.
+    return int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count()
+
+
+def _shape_text(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))

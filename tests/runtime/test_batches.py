@@ -1,0 +1,87 @@
+import math
+from collections import namedtuple
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from autosolve import InputError
+from autosolve.runtime.batches import shard_batch
+from tests.runtime.sharded import assert_identical, whole, world_of
+
+Pair = namedtuple("Pair", "left right")
+
+
+@dataclass(frozen=True)
+class Record:
+    values: torch.Tensor
+    flag: bool
+
+
+def join_unequal(shape, counts):
+    from transformers import BatchEncoding
+
+    world, rank, sizes = world_of(shape), dist.get_rank(), [count or 0 for count in counts]
+    everything = torch.arange(sum(sizes) * 6).view(-1, 2, 3)
+    own = everything.split(sizes)[rank]
+    batch = BatchEncoding({"ids": own, "more": [Pair(own[:, 0, 0] % 4 == 0, Record(own.mT.bfloat16(), True))]})
+    batch["scale"] = torch.tensor(0.5)
+    joined = shard_batch(world, None if counts[rank] is None else batch)
+    assert type(joined) is BatchEncoding and batch["ids"] is own
+    assert joined["more"][0].right.flag is True and type(joined["scale"]) is torch.Tensor
+    assert joined["ids"].placements == (Shard(0),) * len(shape)
+    torchs = distribute_tensor(everything, world.mesh, joined["ids"].placements, src_data_rank=None)
+    assert_identical(joined["ids"].to_local(), torchs.to_local())
+    assert_identical(whole(joined["more"][0].left), everything[:, 0, 0] % 4 == 0)
+    assert_identical(whole(joined["more"][0].right.values), everything.mT.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("shape", "counts"),
+    [
+        ((2,), [2, 2]),
+        ((3,), [0, 1, 6]),
+        ((2, 2), [2, 2, 1, 0]),
+        ((4,), [1, 1, 1, 2]),
+        ((2, 2), [None, 1, None, 0]),
+    ],
+)
+def test_samples_are_joined_in_rank_order(ranks, shape, counts):
+    ranks(math.prod(shape)).run(join_unequal, shape, counts)
+
+
+def padded():
+    ids = torch.ones(1, 5 + dist.get_rank(), dtype=torch.int64)
+    joined = shard_batch(world_of((2,)), {"ids": ids, "inner": {"labels": ids}}, pad={"ids": 0, "labels": -100})
+    return whole(joined["ids"]).tolist(), whole(joined["inner"]["labels"]).tolist()
+
+
+def test_pad_fills_the_shorter_samples(ranks):
+    assert ranks(2).run(padded) == [([[1] * 5 + [0], [1] * 6], [[1] * 5 + [-100], [1] * 6])] * 2
+
+
+def refuse():
+    world, rank = world_of((2,)), dist.get_rank()
+    one = torch.ones(1, 5)
+    for batches, message in [
+        (({"ids": one}, {"ids": torch.ones(1, 6)}), r"\(5,\) on rank 0 but \(6,\) on rank 1.*pad=\{'ids': 0\}"),
+        (({"ids": one}, {"ids": one, "mask": one}), r"batch\['mask'\] is missing on rank 0"),
+        ((one, one.double()), "float32 tensor on rank 0"),
+        ((one, one[0]), "1-dimensional"),
+        (([one, "a"], [one, "b"]), "'a' on rank 0 but 'b'"),
+        ((torch.tensor(1), torch.tensor(2)), r"tensor\(1\) on rank 0"),
+        ((one, np.ones((1, 5))), "ndarray"),
+        ((one[:0], torch.ones(2, 5, requires_grad=True)), "requires a gradient"),
+        ((None, None), "None on every rank"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            shard_batch(world, batches[rank])
+    with pytest.raises(InputError, match="pad differs"):
+        shard_batch(world, one, pad=rank)
+
+
+def test_mismatches_are_refused_on_every_rank(ranks):
+    ranks(2).run(refuse)

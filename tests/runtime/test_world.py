@@ -1,0 +1,108 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from autosolve import AutosolveError, InfeasibleError, InputError
+from autosolve.runtime import world as job
+from costmodels.cluster import detected
+
+
+def members(axes, over):
+    world = job.join(axes)
+    found = torch.empty(world.group(over).size(), dtype=torch.int64)
+    dist.all_gather(list(found.split(1)), torch.tensor([world.rank]), group=world.group(over))
+    return world.coordinate, found.tolist()
+
+
+def test_groups_hold_their_ranks_in_row_major_order(ranks):
+    assert ranks(4).run(members, {"a": 2, "b": 2}, (0,)) == [
+        ((0, 0), [0, 2]),
+        ((0, 1), [1, 3]),
+        ((1, 0), [0, 2]),
+        ((1, 1), [1, 3]),
+    ]
+    assert ranks(4).run(members, {"a": 2, "b": 2}, (0, 1))[3][1] == [0, 1, 2, 3]
+    assert ranks(2).run(members, {"a": 1, "b": 2}, (0,))[1] == ((0, 1), [1])
+    assert ranks(8).run(members, {"a": 2, "b": 2, "c": 2}, (0, 2))[6] == ((1, 1, 0), [2, 3, 6, 7])
+    ranks(8).close()
+
+
+def open_files_after(joins):
+    for _ in range(joins):
+        job.join({"a": 2, "b": 2}).group((0, 1))
+    return len(os.listdir("/dev/fd"))
+
+
+def test_joining_again_opens_no_sockets(ranks):
+    assert ranks(4).run(open_files_after, 1) == ranks(4).run(open_files_after, 20)
+
+
+def refuse_meshes():
+    with pytest.raises(InputError, match=r"for 4 ranks \(mesh 2x2\), but this job has 2"):
+        job.join({"a": 2, "b": 2})
+    mesh = job.join({"a": 2}).mesh
+    assert job.join({"other": 2}, mesh).mesh is mesh
+    with pytest.raises(InputError, match="mesh of 1x2, but the given one is 2"):
+        job.join({"a": 1, "b": 2}, mesh)
+    with pytest.raises(InputError, match="row-major"):
+        job.join({"a": 2}, DeviceMesh("cpu", [1, 0]))
+
+
+def test_a_wrong_size_or_mesh_is_refused(ranks):
+    ranks(2).run(refuse_meshes)
+
+
+def exchange():
+    job.start()
+    rank = dist.get_rank()
+    return (
+        job.broadcast({"from": rank}),
+        job.gather(rank),
+        job.broadcast_seed(2**64 - 1 - rank),
+        job.broadcast_seed(rank),
+    )
+
+
+def test_values_are_exchanged(ranks):
+    assert ranks(3).run(exchange) == [({"from": 0}, [0, 1, 2], 2**64 - 1, 0)] * 3
+
+
+def fail_on_rank_1(error):
+    job.start()
+    try:
+        with job.together("planning"):
+            if dist.get_rank() == 1:
+                raise error
+    except Exception as raised:
+        return type(raised), str(raised)
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "message"),
+    [(InfeasibleError("too big"), InfeasibleError, "too big"), (OSError("full"), AutosolveError, "OSError: full")],
+)
+def test_every_rank_raises_when_one_fails(ranks, error, kind, message):
+    told = (kind, f"Rank 1 failed while planning: {message}")
+    assert ranks(3).run(fail_on_rank_1, error) == [told, (type(error), str(error)), told]
+
+
+def test_the_cluster_comes_from_torchruns_environment(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("WORLD_SIZE", "6")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert job.running_cluster() == detected("cpu", None, 3, 2)
+    assert not dist.is_initialized()
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    with pytest.raises(InputError, match="4 of the job's 6 ranks"):
+        job.running_cluster()
+
+
+def test_without_torchrun_there_is_one_rank():
+    code = "from autosolve.runtime.world import *; world = join({'a': 1}); print(world.size, gather(world.coordinate))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "1 [(0,)]\n"), done.stderr
