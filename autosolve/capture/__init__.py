@@ -1,0 +1,7 @@
+"""A model to its joint forward and backward fx graph, without data, a GPU or a process group."""
+
+from autosolve.capture.calls import Call, Slot, TensorSpec
+from autosolve.capture.graph import JointGraph, Precision, Scope, Source
+from autosolve.capture.joint import capture
+
+__all__ = ["Call", "JointGraph", "Precision", "Scope", "Slot", "Source", "TensorSpec", "capture"]

@@ -1,0 +1,122 @@
+"""A call's signature: operator, plain arguments, and its tensors' shapes, strides and dtypes.
+
+A large model makes thousands of calls with a few hundred signatures, so shapes, rules and costs are keyed by these.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from autosolve.torch_internals import OpOverload, schema_of
+
+
+class TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "TensorSpec":
+        return TensorSpec(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @staticmethod
+    def dense(shape: Sequence[int], dtype: torch.dtype) -> "TensorSpec":
+        sizes = [max(size, 1) for size in shape]
+        return TensorSpec(tuple(shape), tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))), dtype)
+
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for the operand with this index among a call's arguments."""
+
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Equal signatures are one object. `arguments` holds all of them by name, in order, defaults included."""
+
+    target: Callable[..., Any]
+    arguments: dict[str, Any]
+    positional: int
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec | None, ...]
+    returns_many: bool
+
+    @property
+    def name(self) -> str:
+        return name_of(self.target)
+
+    @property
+    def random(self) -> bool:
+        if isinstance(self.target, OpOverload):
+            return torch.Tag.nondeterministic_seeded in self.target.tags
+        return bool(self.arguments.get("dropout"))
+
+    def operand(self, name: str) -> TensorSpec | None:
+        """The tensor passed as `name`, if it is one."""
+        slot = self.arguments.get(name)
+        return self.inputs[slot.index] if isinstance(slot, Slot) else None
+
+    def bind(self, device: torch.device, changes: dict[str, Any] | None = None) -> Callable[..., Any]:
+        """A function of the operands that makes this call on `device`, with some plain arguments changed."""
+        arguments = self.arguments | (changes or {})
+        if "device" in arguments and not (self.inputs and arguments["device"] is None):
+            arguments["device"] = device
+        names, values = list(arguments), list(arguments.values())
+        target, count = self.target, len(self.inputs)
+        keywords = dict(zip(names[self.positional :], values[self.positional :]))
+        if values[:count] == [Slot(index) for index in range(count)] and count <= self.positional:
+            rest = values[count : self.positional]
+            return lambda *operands: target(*operands, *rest, **keywords)
+        leading = values[: self.positional]
+        return lambda *operands: target(
+            *substitute(leading, operands), **dict(zip(keywords, substitute(list(keywords.values()), operands)))
+        )
+
+
+def name_of(target: Callable[..., Any]) -> str:
+    return str(target).removesuffix(".default") if isinstance(target, OpOverload) else target.__name__
+
+
+def substitute(values: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    return [
+        operands[value.index] if type(value) is Slot else substitute(value, operands) if type(value) is list else value
+        for value in values
+    ]
+
+
+def named_arguments(
+    target: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], int]:
+    """All arguments by name, and how many may be passed by position."""
+    if not isinstance(target, OpOverload):
+        bound = inspect.signature(target).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return dict(bound.arguments), len(bound.arguments)
+    formal = schema_of(target).arguments
+    named = {}
+    for position, argument in enumerate(formal):
+        if position < len(args):
+            named[argument.name] = args[position]
+        elif argument.name in kwargs:
+            named[argument.name] = kwargs[argument.name]
+        else:
+            named[argument.name] = _default(argument)
+    return named, sum(not argument.kwarg_only for argument in formal)
+
+
+def _default(argument: Any) -> Any:
+    # A schema gives the defaults of these enumerations as their numbers.
+    if argument.default_value is not None and argument.name == "memory_format":
+        return torch.contiguous_format
+    if argument.default_value is not None and argument.name == "dtype":
+        return {4: torch.int64, 6: torch.float32}[argument.default_value]
+    return argument.default_value

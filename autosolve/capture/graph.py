@@ -1,0 +1,65 @@
+"""What capture returns: the joint forward and backward fx graph, and what its ends stand for.
+
+A call node's `meta` has its `call`, its tensor `operands`, its `scope` and whether it is in `backward`. The results of
+a call that returns many are `getitem` nodes, listed in its `results`. Every node that is a tensor has a `spec`.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+SourceKind = Literal["parameter", "buffer", "input", "constant", "tangent"]
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """One call of one module."""
+
+    path: str
+    parent: "Scope | None" = None
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A tensor that enters the graph. `dtype` is the one it has outside, before any cast for compute."""
+
+    kind: SourceKind
+    name: str
+    node: fx.Node
+    dtype: torch.dtype
+    constant: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ModuleOutput:
+    """The first tensor that a module returned, and the last node recorded by then."""
+
+    scope: Scope
+    node: fx.Node
+    after: fx.Node
+
+
+@dataclass
+class JointGraph:
+    graph: fx.Graph
+    sources: list[Source]
+    template: Any  # the model's output, with a hole for each tensor
+    outputs: dict[str, fx.Node]
+    loss: str | None  # the output that alone is differentiated
+    gradients: dict[Source, fx.Node]
+    updates: dict[Source, fx.Node]  # what forward leaves in the sources that it changes
+    module_outputs: list[ModuleOutput]
+    differentiable: set[str]  # the outputs that would require a gradient in the plain model
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Mixed precision as FSDP does it. `None` leaves a dtype as it is."""
+
+    compute: torch.dtype | None = None
+    reduce: torch.dtype | None = None
+    output: torch.dtype | None = None
+    cast_inputs: bool = True

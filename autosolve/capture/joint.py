@@ -1,0 +1,176 @@
+"""Runs a model forward and backward under the recorder."""
+
+import os
+import traceback
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from autosolve import torch_internals, trees
+from autosolve.capture import modules
+from autosolve.capture.calls import TensorSpec
+from autosolve.capture.graph import JointGraph, Precision, Source, SourceKind
+from autosolve.capture.reads import DataRead
+from autosolve.capture.recorder import Recorder
+from autosolve.capture.rewrites import REWRITES
+from autosolve.capture.sandbox import active_autocast, recording
+from autosolve.errors import AutosolveError, CaptureError
+
+_NOT_USER_CODE = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+
+def capture(model: nn.Module, args: Any, kwargs: Any, precision: Precision, training: bool) -> JointGraph:
+    """The graph of `model(*args, **kwargs)`, with its backward if `training`. The model is left as it was."""
+    named = modules.name_arguments(model, args, kwargs)
+    try:
+        return _Capture(model, precision, training).run(named, len(args), general_path=False)
+    except _ReadsData as first:
+        # Libraries look at data to pick a fast path, and take the general one when told that they are compiled.
+        graph = _Capture(model, precision, training).run(named, len(args), general_path=True)
+        graph.notes.append(f"The model reads data at {first.place}, so its general path was captured (dense masks).")
+        return graph
+
+
+class _ReadsData(CaptureError):
+    place: str
+
+
+class _Capture:
+    def __init__(self, model: nn.Module, precision: Precision, training: bool) -> None:
+        self.model, self.precision, self.training = model, precision, training
+        self.recorder = Recorder(REWRITES)
+        self.stand_ins: dict[Source, torch.Tensor] = {}
+
+    def run(self, named: dict[str, Any], positional: int, general_path: bool) -> JointGraph:
+        autocast = active_autocast()
+        try:
+            with (
+                modules.restored(self.model),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(self.training),
+                recording(self.recorder, general_path),
+            ):
+                return self._record(named, positional, autocast)
+        except DataRead as error:
+            if general_path:
+                raise CaptureError(f"{error}\n{self._where(error)}") from None
+            retry = _ReadsData()
+            retry.place = _user_frame(error)[0]
+            raise retry from None
+        except CaptureError as error:
+            raise CaptureError(f"{error}\n{self._where(error)}".strip()) from None
+        except AutosolveError:
+            raise
+        except Exception as error:
+            raise CaptureError(
+                f"The model failed on the example inputs: {type(error).__name__}: {error}\n{self._where(error)}\n"
+                "Check that the plain model runs on them. A custom operator needs a fake kernel (register_fake)."
+            ) from error
+
+    def _where(self, error: Exception) -> str:
+        place, line = _user_frame(error)
+        module = self.recorder.scope.path or type(self.model).__name__
+        return f'In module "{module}", at {place}:\n    {line}' if place else ""
+
+    def _stand_in(self, kind: SourceKind, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.layout != torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
+            raise CaptureError(f'"{name}" is sparse, nested or not yet initialised. Only dense tensors are supported.')
+        cast = tensor.is_floating_point() and (kind == "parameter" or (kind == "input" and self.precision.cast_inputs))
+        spec = TensorSpec.dense(tensor.shape, (cast and self.precision.compute) or tensor.dtype)
+        stand_in = torch_internals.to_functional(self.recorder.source(kind, name, spec, tensor.dtype))
+        self.stand_ins[self.recorder.sources[-1]] = stand_in
+        if kind == "buffer" or not tensor.requires_grad:
+            return stand_in
+        stand_in.requires_grad_()
+        if kind == "parameter":
+            stand_in._is_param = True  # type: ignore[attr-defined]
+        return stand_in
+
+    def _record(self, named: dict[str, Any], positional: int, autocast: torch.dtype | None) -> JointGraph:
+        recorder = self.recorder
+        places: list[tuple[Source, dict[str, Any], str]] = []
+        by_identity: dict[int, Source] = {}
+        held = [(name, holder, key, holder[key]) for name, holder, key in modules.held_tensors(self.model)]
+        registered = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        for name, holder, key, tensor in held:
+            if id(tensor) not in by_identity:
+                self._stand_in("parameter" if id(tensor) in registered else "buffer", registered.get(id(tensor), name), tensor)
+                by_identity[id(tensor)] = recorder.sources[-1]
+            holder[key] = self.stand_ins[by_identity[id(tensor)]]
+            places.append((by_identity[id(tensor)], holder, key))
+        # Modules also keep their own tensors in lists, as nn.LSTM does.
+        modules.substitute_in_lists(self.model, {key: self.stand_ins[source] for key, source in by_identity.items()})
+        arguments = trees.map_leaves(named, lambda name, tensor: self._stand_in("input", name, tensor))
+        module_outputs = modules.track_scopes(self.model, recorder)
+
+        given = {id(tensor) for tensor in trees.tensors_in(arguments).values()}
+        values = list(arguments.items())
+        with torch.autocast("cpu", dtype=autocast or torch.bfloat16, enabled=autocast is not None):
+            result = self.model(*(value for _, value in values[:positional]), **dict(values[positional:]))
+        if any(id(tensor) not in given for tensor in trees.tensors_in(arguments).values()):
+            raise CaptureError(
+                "The model stores tensors in one of its arguments, such as a cache, and a parallel model cannot hand "
+                "them back that way. To generate, use `with autosolve.gathered(model):`."
+            )
+        if self.precision.output is not None:
+            result = trees.map_leaves(result, lambda _, t: t.to(self.precision.output) if t.is_floating_point() else t)
+
+        tensors = trees.tensors_in(result, "output")
+        outputs = {name: recorder.traced(tensor).node for name, tensor in tensors.items()}
+        updates = self._updates(places)
+        loss = "output.loss" if "output.loss" in tensors else None
+        differentiable = {name for name, tensor in tensors.items() if tensor.requires_grad and self.training}
+        roots = {name: tensor for name, tensor in tensors.items() if name in differentiable and loss in (None, name)}
+        with torch.autocast("cpu", enabled=False):
+            gradients = self._backward(roots)
+        recorder.graph.output((list(outputs.values()), list(updates.values()), list(gradients.values())))
+        template = trees.hollow(result, "output")
+        return JointGraph(
+            recorder.graph, recorder.sources, template, outputs, loss, gradients, updates, module_outputs, differentiable
+        )
+
+    def _updates(self, places: list[tuple[Source, dict[str, Any], str]]) -> dict[Source, fx.Node]:
+        final = dict(self.stand_ins)
+        for source, holder, key in places:
+            assigned = holder.get(key)
+            if assigned is self.stand_ins[source] or source.kind != "buffer":
+                continue
+            spec = source.node.meta["spec"]
+            if isinstance(assigned, torch.Tensor) and (assigned.shape, assigned.dtype) == (spec.shape, spec.dtype):
+                final[source] = assigned
+            elif "_buffers" not in holder:  # a plain attribute may be a cache, and is a Python side effect
+                raise CaptureError(
+                    f'Forward replaces the buffer "{source.name}" with one of another shape or dtype. '
+                    "Give the buffer its final shape before planning."
+                )
+        updates = {}
+        for source, tensor in final.items():
+            node = self.recorder.traced(tensor).node
+            if node is source.node:
+                continue
+            if source.kind == "parameter" and node.meta["spec"].dtype != source.dtype:
+                raise CaptureError(f'Forward changes the parameter "{source.name}", which `precision` would round.')
+            updates[source] = node
+        return updates
+
+    def _backward(self, roots: dict[str, torch.Tensor]) -> dict[Source, fx.Node]:
+        recorder = self.recorder
+        leaves = {source: tensor for source, tensor in self.stand_ins.items() if tensor.requires_grad and tensor.is_leaf}
+        if not roots or not leaves:
+            return {}
+        recorder.backward = True
+        tangents = [
+            torch_internals.to_functional(recorder.source("tangent", name, TensorSpec.dense(root.shape, root.dtype), root.dtype))
+            for name, root in roots.items()
+        ]
+        gradients = torch.autograd.grad(list(roots.values()), list(leaves.values()), tangents, allow_unused=True)
+        return {source: recorder.traced(found).node for source, found in zip(leaves, gradients) if found is not None}
+
+
+def _user_frame(error: BaseException) -> tuple[str, str]:
+    """The innermost place in the traceback that is neither torch's code nor ours, and its source line."""
+    frames = traceback.extract_tb(error.__traceback__)
+    inner = [frame for frame in frames if not frame.filename.startswith(_NOT_USER_CODE) and "contextlib" not in frame.filename]
+    inner = inner or [frame for frame in frames if frame.name == "forward"]
+    return (f"{inner[-1].filename}:{inner[-1].lineno}", inner[-1].line or "") if inner else ("", "")

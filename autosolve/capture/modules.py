@@ -1,0 +1,130 @@
+"""A module's state during capture: stand-ins for its tensors, the path of the running module, and putting all back."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from autosolve import trees
+from autosolve.capture.graph import ModuleOutput, Scope
+from autosolve.capture.recorder import Recorder
+from autosolve.errors import InputError
+
+# Where a parallel model keeps what replaces its forward. torch calls the first in place of hooks and forward.
+CALL_OVERRIDE = "_compiled_call_impl"
+RUNNER = "_autosolve_runner"
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_OVERRIDE, RUNNER}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def held_tensors(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each parameter, buffer and tensor attribute: its name, and the dictionary and key that hold it."""
+    for path, module in model.named_modules():
+        for holder in (module._parameters, module._buffers, vars(module)):
+            for key, value in holder.items():
+                if isinstance(value, torch.Tensor):
+                    yield f"{path}.{key}" if path else key, holder, key
+
+
+def substitute_in_lists(model: nn.Module, stand_ins: dict[int, torch.Tensor]) -> None:
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if type(value) in (list, tuple) and any(id(item) in stand_ins for item in value):
+                vars(module)[name] = type(value)(stand_ins.get(id(item), item) for item in value)
+
+
+def state_key(model: nn.Module) -> Hashable:
+    """Differs when anything about the module has changed that could change its graph."""
+
+    def tensor_key(tensor: torch.Tensor | None) -> Hashable:
+        return None if tensor is None else (tensor.shape, tensor.dtype, tensor.requires_grad)
+
+    # Hugging Face modules all hold the same large configuration.
+    described: dict[int, Hashable] = {}
+    key: list[Hashable] = []
+    for module in model.modules():
+        state = vars(module)
+        key += [type(module), *state["_modules"]]
+        for name, value in state.items():
+            if name not in _BOOKKEEPING:
+                if id(value) not in described:
+                    described[id(value)] = trees.describe(value, id, depth=3)
+                key += [name, tensor_key(value) if isinstance(value, torch.Tensor) else described[id(value)]]
+        for name in ("_parameters", "_buffers"):
+            key += map(tensor_key, state[name].values())
+        for name in _HOOKS:
+            key += state[name]
+    return tuple(key)
+
+
+def original_forward(model: nn.Module) -> Callable[..., Any]:
+    forward: Callable[..., Any] = model.forward
+    return forward.__wrapped__ if RUNNER in vars(model) else forward  # type: ignore[attr-defined]
+
+
+def name_arguments(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call by the names that `forward` gives them: positional ones first, as passed."""
+    signature = inspect.signature(original_forward(model))
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        unknown = [name for name in kwargs if name not in signature.parameters]
+        cause = f"{error}; it has no argument {unknown[0]!r}" if unknown and unknown[0] not in str(error) else error
+        raise InputError(f"{type(model).__name__}.forward({names}) cannot take these arguments: {cause}.") from None
+    positional: list[str] = []
+    for name, value in bound.arguments.items():
+        many = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        positional += [f"{name}.{index}" for index in range(len(value))] if many else [name]
+    return dict(zip(positional, args)) | dict(kwargs)
+
+
+@contextlib.contextmanager
+def restored(model: nn.Module) -> Iterator[None]:
+    """Undoes whatever the body does to the modules' attributes, and to the lists and dictionaries among them."""
+    containers: list[Any] = []
+    for module in model.modules():
+        containers.append(vars(module))
+        containers += [value for value in vars(module).values() if isinstance(value, dict | list | set)]
+    contents = [list(container.items() if isinstance(container, dict) else container) for container in containers]
+    try:
+        if RUNNER in vars(model):
+            vars(model).update({"forward": original_forward(model), CALL_OVERRIDE: None})
+        yield
+    finally:
+        for container, content in zip(containers, contents):
+            now = list(container.items() if isinstance(container, dict) else container)
+            if (now or content) and not _same_items(now, content, isinstance(container, dict)):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(content)
+
+
+def _same_items(first: list[Any], second: list[Any], pairs: bool) -> bool:
+    if len(first) != len(second):
+        return False
+    return all(a[0] == b[0] and a[1] is b[1] if pairs else a is b for a, b in zip(first, second))
+
+
+def track_scopes(model: nn.Module, recorder: Recorder) -> list[ModuleOutput]:
+    """Hooks every submodule, for `restored` to remove. The list fills as the model runs."""
+    outputs: list[ModuleOutput] = []
+    paths = {module: path for path, module in model.named_modules() if path}
+
+    def enter(module: nn.Module, args: Any) -> None:
+        recorder.enter(Scope(paths[module], recorder.scope))
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        first = output if isinstance(output, torch.Tensor) else next(iter(trees.tensors_in(output).values()), None)
+        if first is not None:
+            outputs.append(ModuleOutput(recorder.scope, recorder.traced(first).node, recorder.last))
+        recorder.enter(recorder.scope.parent or recorder.scope)
+
+    for module in paths:
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_pre_hook(enter, prepend=True)
+            module.register_forward_hook(leave)
+    return outputs

@@ -1,0 +1,82 @@
+"""Reads of a tensor's values during capture. One that is the same in every step is computed; no other is baked in."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from autosolve.errors import CaptureError
+from autosolve.torch_internals import OpOverload
+
+aten = torch.ops.aten
+
+CPU = torch.device("cpu")
+MAX_COMPUTED_ELEMENTS = 2**30
+
+
+class DataRead(CaptureError):
+    """The model's control flow, or a shape, follows from the values of a tensor."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"The model reads the values of a tensor ({what}) to branch on them or to size a result, so no one graph "
+            "describes it. Use torch.where or a mask in place of the branch or the selection, or pass the value as a "
+            "plain argument."
+        )
+
+
+def needs_values(target: Any, error: Exception) -> bool:
+    """Whether shape inference failed for want of data."""
+    by_value = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+    if target is aten.index.Tensor:
+        return "nonzero" in str(error)
+    return isinstance(error, DataRead) or (isinstance(target, OpOverload) and any(t in target.tags for t in by_value))
+
+
+def _certain_comparison(node: fx.Node) -> bool | None:
+    """`rand() < 0` and the like, which is how layer drop with a rate of 0 is written."""
+    if node.target not in (aten.lt.Scalar, aten.ge.Scalar) or node.meta["operands"][0].target != aten.rand.default:
+        return None
+    threshold = node.meta["call"].arguments["other"]
+    return None if 0 < threshold < 1 else (threshold >= 1) == (node.target is aten.lt.Scalar)
+
+
+def _unevaluated(node: fx.Node) -> list[fx.Node] | None:
+    """What has to be computed for `node`, in order; `None` if it depends on data or on a random draw."""
+    pending, found = [node], set()
+    while pending:
+        current = pending.pop()
+        if current in found or "value" in current.meta:
+            continue
+        if (certain := _certain_comparison(current)) is not None:
+            current.meta["certain"] = certain
+        elif current.op == "placeholder" or ("call" in current.meta and current.meta["call"].random):
+            return None
+        else:
+            pending.extend(current.all_input_nodes)
+        found.add(current)
+    return sorted(found)
+
+
+def is_known(node: fx.Node) -> bool:
+    return _unevaluated(node) is not None
+
+
+def evaluate(node: fx.Node) -> torch.Tensor:
+    values: dict[Any, Any] = {}
+
+    def value_of(operand: Any) -> Any:
+        return operand.meta["value"] if "value" in operand.meta else values[operand]
+
+    for current in _unevaluated(node) or ():
+        spec = current.meta.get("spec")
+        if spec is not None and torch.Size(spec.shape).numel() > MAX_COMPUTED_ELEMENTS and 0 not in spec.strides:
+            raise DataRead(f"one of shape {list(spec.shape)}, too large to compute while planning")
+        if "certain" in current.meta:
+            values[current] = torch.full(current.meta["spec"].shape, current.meta["certain"])
+        elif "call" in current.meta:
+            values[current] = current.meta["call"].bind(CPU)(*map(value_of, current.meta["operands"]))
+        else:
+            values[current] = value_of(current.args[0])[current.args[1]]
+    result: torch.Tensor = value_of(node)
+    return result

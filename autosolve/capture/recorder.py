@@ -1,0 +1,216 @@
+"""A dispatch mode that runs a model on tensors without data and appends each operator to an fx graph."""
+
+import bisect
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from autosolve import torch_internals
+from autosolve.capture.calls import Call, Slot, TensorSpec, name_of, named_arguments, substitute
+from autosolve.capture.graph import Scope, Source, SourceKind
+from autosolve.capture.reads import DataRead, evaluate, is_known, needs_values
+from autosolve.errors import CaptureError
+from autosolve.torch_internals import DispatchMode, OpOverload
+
+aten = torch.ops.aten
+
+MAX_NODES = 1_000_000
+META = torch.device("meta")
+
+
+class Traced(torch.Tensor):
+    """A tensor without data that stands for a node."""
+
+    node: fx.Node
+    spec: TensorSpec
+    __torch_function__ = torch_internals.disabled_torch_function
+
+    @staticmethod
+    def of(node: fx.Node, spec: TensorSpec) -> "Traced":
+        traced: Traced = torch_internals.wrapper_tensor(Traced, *spec)
+        traced.node, traced.spec = node, spec
+        return traced
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Traced({list(self.spec.shape)}, {self.spec.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise CaptureError(
+            "A tensor that the model set aside while it was captured is now used, but it has no data. "
+            "Return it from forward instead."
+        )
+
+
+Rewrite = Callable[..., Any]
+
+
+class Recorder(DispatchMode):
+    """`rewrites` maps an operator to a function of the recorder and its arguments that records others instead."""
+
+    def __init__(self, rewrites: dict[OpOverload, Rewrite]) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.sources: list[Source] = []
+        self.scope = Scope("")
+        self.backward = False
+        self.last: fx.Node
+        self._rewrites = rewrites
+        self._calls: dict[Hashable, Call] = {}
+        self._constants: dict[int, Traced] = {}
+        self._scope_starts: list[int] = [-1]
+        self._scopes: list[Scope] = [self.scope]
+        self._count = 0
+
+    def enter(self, scope: Scope) -> None:
+        """Autograd numbers its nodes as forward makes them, which later tells backward operators their scope."""
+        self.scope = scope
+        self._scope_starts.append(torch_internals.next_autograd_number())
+        self._scopes.append(scope)
+
+    def current_scope(self) -> Scope:
+        if self.backward and (number := torch_internals.running_autograd_number()) is not None:
+            return self._scopes[bisect.bisect_right(self._scope_starts, number) - 1]
+        return self.scope
+
+    def source(
+        self, kind: SourceKind, name: str, spec: TensorSpec, dtype: torch.dtype, constant: torch.Tensor | None = None
+    ) -> Traced:
+        node = self._node("placeholder", f"{kind}_{len(self.sources)}", (), {})
+        node.meta = {"spec": spec}
+        self.sources.append(Source(kind, name, node, dtype, constant))
+        return Traced.of(node, spec)
+
+    def constant(self, tensor: torch.Tensor, known: bool) -> Traced:
+        """A real tensor that is no part of the module. Only one made in forward is `known` never to change."""
+        if tensor.is_meta or tensor.requires_grad:
+            problem = "is on the meta device" if tensor.is_meta else "requires a gradient"
+            raise CaptureError(
+                f"The model uses a tensor of shape {list(tensor.shape)} that {problem} but is neither an argument nor "
+                "one of its parameters or buffers. Pass it in, or register it with the module."
+            )
+        if id(tensor) not in self._constants:
+            traced = self.source("constant", f"constant {len(self._constants)}", TensorSpec.of(tensor), tensor.dtype, tensor)
+            if known:
+                traced.node.meta["value"] = tensor
+            self._constants[id(tensor)] = traced
+        return self._constants[id(tensor)]
+
+    def traced(self, tensor: torch.Tensor) -> Traced:
+        """What a tensor in the model's hands stands for now."""
+        inner = torch_internals.from_functional(tensor)
+        return inner if isinstance(inner, Traced) else self.constant(inner, known=False)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        rewrite = self._rewrites.get(func)
+        if rewrite is not None and (result := rewrite(self, *args, **(kwargs or {}))) is not NotImplemented:
+            return result
+        return self.record(func, *args, **(kwargs or {}))
+
+    def call(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Records an operator from inside a rewrite, itself rewritten if need be."""
+        return self.__torch_dispatch__(target, (), args, kwargs)
+
+    def record(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        operands: list[Traced] = []
+        key = (target, self._key(args, operands), *((name, self._key([kwargs[name]], operands)) for name in kwargs))
+        call = self._calls.get(key)
+        if call is None:
+            try:
+                call = self._calls[key] = self._infer(target, args, kwargs, operands)
+            except Exception as error:
+                if not needs_values(target, error):
+                    raise
+                return self._compute(target, args, kwargs, operands)
+        if self._count > MAX_NODES:
+            raise CaptureError(f"The model runs more than {MAX_NODES:,} operators a step, which is the limit.")
+        nodes = tuple(operand.node for operand in operands)
+        remaining = iter(nodes)
+        node = self._node(
+            "call_function",
+            target,
+            tuple(_replace_tensors(args, remaining)),
+            dict(zip(kwargs, _replace_tensors(list(kwargs.values()), remaining))),
+        )
+        node.meta = {"call": call, "operands": nodes, "scope": self.current_scope(), "backward": self.backward}
+        if not call.returns_many:
+            node.meta["spec"] = spec = call.outputs[0]
+            return None if spec is None else Traced.of(node, spec)
+        node.meta["results"] = results = []
+        for index, spec in enumerate(call.outputs):
+            results.append(None if spec is None else self._node("call_function", operator.getitem, (node, index), {}))
+            if spec is not None:
+                self.last.meta = {"spec": spec}
+        return [None if spec is None else Traced.of(item, spec) for item, spec in zip(results, call.outputs)]  # type: ignore[arg-type]
+
+    def _node(self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
+        self._count += 1
+        self.last = self.graph.create_node(op, target, args, kwargs, name=f"v{self._count}")
+        return self.last
+
+    def _key(self, values: Sequence[Any], operands: list[Traced]) -> tuple[Any, ...]:
+        key: list[Any] = []
+        for value in values:
+            kind = type(value)
+            if kind is int:
+                key.append(value)
+            elif kind is list or kind is tuple or kind is torch.Size:
+                key.append(self._key(value, operands))
+            elif kind is Traced or isinstance(value, torch.Tensor):
+                operands.append(value if kind is Traced else self.traced(value))
+                key.append(operands[-1].spec)
+            elif kind is torch.Generator:
+                raise CaptureError("The model draws from a torch.Generator of its own. Use the default one.")
+            else:
+                key.append((kind, repr(value) if kind is float else value))
+        return tuple(key)
+
+    def _infer(self, target: Any, args: Any, kwargs: dict[str, Any], operands: list[Traced]) -> Call:
+        if isinstance(target, OpOverload) and torch_internals.schema_of(target).is_mutable:
+            raise CaptureError(
+                f"{name_of(target)} changes a tensor in place that is not a buffer or an argument of the model, or "
+                "is a custom operator that changes its arguments. Register the tensor as a buffer, or return a new one."
+            )
+        slots = (Slot(index) for index in range(len(operands)))
+        args = _replace_tensors(args, slots)
+        kwargs = dict(zip(kwargs, _replace_tensors(list(kwargs.values()), slots)))
+        arguments, positional = named_arguments(target, args, kwargs)
+        inputs = tuple(operand.spec for operand in operands)
+        unfinished = Call(target, arguments, positional, inputs, (), False)
+        with torch_internals.without_dispatch_modes(), torch_internals.below_functionalization():
+            result = unfinished.bind(META)(*(spec.on_meta() for spec in inputs))
+        many = isinstance(result, tuple | list)
+        results = result if many else [result]
+        if not all(item is None or isinstance(item, torch.Tensor) for item in results):
+            raise DataRead(name_of(target))
+        if any(item is not None and item.layout != torch.strided for item in results):
+            raise CaptureError(f"{name_of(target)} makes a sparse tensor. Use dense ones (sparse=False).")
+        outputs = tuple(None if item is None else TensorSpec.of(item) for item in results)
+        return Call(target, arguments, positional, inputs, outputs, many)
+
+    def _compute(self, target: Any, args: Any, kwargs: dict[str, Any], operands: list[Traced]) -> Any:
+        """Runs an operator whose result, or its shape, follows from values. They must be the same in every step."""
+        if not all(is_known(operand.node) for operand in operands):
+            raise DataRead(name_of(target))
+        slots = (Slot(index) for index in range(len(operands)))
+        with torch_internals.without_dispatch_modes(), torch_internals.below_functionalization():
+            values = [evaluate(operand.node) for operand in operands]
+            leading = substitute(_replace_tensors(args, slots), values)
+            result = target(*leading, **dict(zip(kwargs, substitute(_replace_tensors([*kwargs.values()], slots), values))))
+        if isinstance(result, tuple | list):
+            return [self.constant(item, known=True) for item in result]
+        return self.constant(result, known=True) if isinstance(result, torch.Tensor) else result
+
+
+def _replace_tensors(values: Sequence[Any], replacements: Any) -> list[Any]:
+    return [
+        next(replacements)
+        if isinstance(value, torch.Tensor)
+        else _replace_tensors(value, replacements)
+        if isinstance(value, list | tuple)
+        else value
+        for value in values
+    ]

@@ -1,0 +1,96 @@
+"""The state of torch and of the interpreter while a model is captured. All of it is put back afterwards."""
+
+import contextlib
+import functools
+import random
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from autosolve import torch_internals
+from autosolve.capture.composites import COMPOSITES
+from autosolve.capture.reads import DataRead, evaluate, is_known
+from autosolve.capture.recorder import Recorder
+from autosolve.errors import CaptureError
+from autosolve.torch_internals import OpOverload
+
+# Kernels and `torch.utils.checkpoint` are replaced for the whole process; other threads pass through them.
+_LOCK = threading.RLock()
+_RAW_READS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
+
+
+class _RawReads(TorchFunctionMode):
+    """Catches the reads that go straight to a tensor's memory, past the dispatcher."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _RAW_READS:
+            return func(*args, **(kwargs or {}))
+        node = self.recorder.traced(args[0]).node
+        with torch_internals.without_dispatch_modes(), torch_internals.below_functionalization():
+            if not is_known(node):
+                raise DataRead(func.__name__)
+            return func(evaluate(node), *args[1:], **(kwargs or {}))
+
+
+def active_autocast() -> torch.dtype | None:
+    for device_type in ("cuda", "cpu"):
+        if torch.is_autocast_enabled(device_type):
+            return torch.get_autocast_dtype(device_type)
+    return None
+
+
+@contextlib.contextmanager
+def _no_host_randomness() -> Iterator[None]:
+    """A number drawn in Python would be baked into the graph."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+        drawn = random.getstate() != python_state or not all(map(np.array_equal, np.random.get_state(), numpy_state))
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+    if drawn:
+        raise CaptureError(
+            "The model draws from Python's or NumPy's random generator in forward, and every step would repeat that "
+            "one draw. Draw with torch, or draw outside the model and pass the result in."
+        )
+
+
+@contextlib.contextmanager
+def recording(recorder: Recorder, general_path: bool) -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def is_capturing() -> bool:
+        return threading.get_ident() == thread
+
+    def kernel(op: OpOverload, replacement: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = replacement(recorder, *args, **kwargs) if is_capturing() else NotImplemented
+        return torch_internals.run_composite(op, *args, **kwargs) if result is NotImplemented else result
+
+    kernels = {op: functools.partial(kernel, op, replacement) for op, replacement in COMPOSITES.items()}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_LOCK)
+        stack.enter_context(_no_host_randomness())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        if general_path:
+            stack.enter_context(torch_internals.claiming_to_compile())
+        # Autocast keeps the weights that it has cast, which are now stand-ins.
+        stack.callback(torch.clear_autocast_cache)
+        stack.enter_context(torch_internals.without_dispatch_modes())
+        stack.enter_context(torch_internals.autograd_kernels(kernels))
+        stack.enter_context(torch_internals.checkpoint_only_calls(is_capturing))
+        stack.enter_context(torch_internals.functionalized())
+        stack.enter_context(recorder)
+        stack.enter_context(_RawReads(recorder))
+        yield

@@ -1,0 +1,130 @@
+"""Every private part of torch that autosolve uses, so that a new torch release breaks one file at most."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["DispatchMode", "OpOverload", "OpOverloadPacket"]
+
+collectives = torch.ops._c10d_functional
+without_dispatch_modes = _disable_current_modes
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+to_functional = torch._to_functional_tensor
+is_functional = torch._is_functional_tensor
+next_autograd_number = torch._C._autograd._get_sequence_nr
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # The default wraps every call in a guard against torch.compile, which imports dynamo.
+        return False
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts in-place changes."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def wrapper_tensor(cls: type, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Any:
+    """An instance of a tensor subclass that claims to be on the CPU and has no data."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device="cpu")  # type: ignore[arg-type]
+
+
+def from_functional(tensor: torch.Tensor) -> torch.Tensor:
+    """The current value of a functionalised tensor, with changes made through its aliases applied."""
+    if not is_functional(tensor):
+        return tensor
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor)
+
+
+@contextlib.contextmanager
+def functionalized() -> Iterator[None]:
+    """Turns in-place operators into pure ones before a dispatch mode sees them."""
+    torch._enable_functionalization(reapply_views=True)
+    try:
+        yield
+    finally:
+        torch._disable_functionalization()
+
+
+def below_functionalization() -> contextlib.AbstractContextManager[Any]:
+    """For real work in the middle of a capture: it is neither functionalised nor seen by autograd or autocast."""
+    key = torch._C.DispatchKey
+    keys = torch._C.DispatchKeySet(key.Functionalize).add(key.AutogradFunctionality).add(key.AutocastCPU)
+    return torch._C._ExcludeDispatchKeyGuard(keys)
+
+
+def running_autograd_number() -> int | None:
+    """During backward, the number that forward gave the autograd node that now runs."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return None if node is None else int(node._sequence_nr())
+
+
+@contextlib.contextmanager
+def autograd_kernels(kernels: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
+    """Replaces composite ATen operators on the CPU, in the whole process."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        for op, kernel in kernels.items():
+            library.impl(op, kernel, "AutogradCPU")
+        yield
+    finally:
+        library._destroy()
+
+
+def run_composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Runs torch's own definition of an operator that `autograd_kernels` has replaced."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def claiming_to_compile() -> contextlib.AbstractContextManager[None]:
+    """Makes `torch.compiler.is_compiling()` true."""
+    return _replaced(torch.compiler, "_is_compiling_flag", True)
+
+
+@contextlib.contextmanager
+def checkpoint_only_calls(applies: Callable[[], bool]) -> Iterator[None]:
+    """While `applies()`, `torch.utils.checkpoint` calls its function and does nothing else.
+
+    Models hold references to `checkpoint` itself, so the two things that it looks up are replaced instead.
+    """
+    module = torch.utils.checkpoint
+    reentrant, steps = module.CheckpointFunction, module._checkpoint_without_reentrant_generator
+
+    class Reentrant:
+        @staticmethod
+        def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+            return function(*args) if applies() else reentrant.apply(function, preserve_rng_state, *args)
+
+    def generator(*args: Any, **kwargs: Any) -> Iterator[None]:
+        if applies():
+            yield None
+        else:
+            yield from steps(*args, **kwargs)
+
+    with (
+        _replaced(module, "CheckpointFunction", Reentrant),
+        _replaced(module, "_checkpoint_without_reentrant_generator", generator),
+    ):
+        yield

@@ -1,0 +1,119 @@
+"""Tensors inside any nesting of containers and objects, such as a model's arguments and outputs."""
+
+import copy
+import dataclasses
+import enum
+import types
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum, range, slice)
+_CLOSED = (*PLAIN, type, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hole:
+    """Stands where a tensor was."""
+
+    name: str
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, _CLOSED):
+        return ()
+    if isinstance(value, tuple | list):
+        return zip(getattr(value, "_fields", range(len(value))), value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
+        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return getattr(value, "__dict__", {}).items()
+
+
+def _with_children(value: Any, children: dict[Any, Any], changed: list[Any]) -> Any:
+    if isinstance(value, tuple | list):
+        return type(value)(*children.values()) if hasattr(value, "_fields") else type(value)(list(children.values()))
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return children
+    result = copy.copy(value)
+    for key in changed:
+        if isinstance(result, MutableMapping):
+            result[key] = children[key]
+        else:
+            object.__setattr__(result, key, children[key])
+    return result
+
+
+def map_leaves(value: Any, function: Callable[[str, Any], Any], name: str = "", leaf: type = torch.Tensor) -> Any:
+    """A copy of `value` with `function(dotted name, tensor)` for each tensor. Parts without one are shared."""
+
+    def visit(item: Any, path: str, parents: tuple[int, ...]) -> Any:
+        if isinstance(item, leaf):
+            return function(path, item)
+        if isinstance(item, PLAIN) or id(item) in parents:
+            return item
+        before = dict(_children(item))
+        inside = (*parents, id(item))
+        after = {key: visit(child, f"{path}.{key}" if path else str(key), inside) for key, child in before.items()}
+        changed = [key for key in before if after[key] is not before[key]]
+        return _with_children(item, after, changed) if changed else item
+
+    return visit(value, name, ())
+
+
+def tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
+    found: dict[str, torch.Tensor] = {}
+
+    def note(path: str, tensor: torch.Tensor) -> torch.Tensor:
+        if path in found:
+            raise ValueError(f"two tensors are both named {path!r}; rename one of their keys")
+        found[path] = tensor
+        return tensor
+
+    map_leaves(value, note, name)
+    return found
+
+
+def hollow(value: Any, name: str = "") -> Any:
+    """`value` with a `Hole` for each tensor."""
+    return map_leaves(value, lambda path, _: Hole(path), name)
+
+
+def fill(template: Any, tensors: Mapping[str, Any]) -> Any:
+    return map_leaves(template, lambda _, hole: tensors[hole.name], leaf=Hole)
+
+
+def describe(value: Any, tensor_key: Callable[[torch.Tensor], Hashable], depth: int = 8) -> Hashable:
+    """A key that differs when anything in `value` does, to `depth` levels. Opaque objects count by identity."""
+    if isinstance(value, PLAIN):
+        # The type tells 1 from True, and the text makes NaN equal to itself.
+        return type(value), repr(value) if isinstance(value, float | slice) else value
+    if isinstance(value, torch.Tensor):
+        return tensor_key(value)
+    if isinstance(value, set | frozenset):
+        return frozenset(value)
+    if isinstance(value, types.MethodType):
+        return value
+    if hasattr(value, "__array_interface__"):
+        return value.shape, value.tobytes()
+    structured = isinstance(value, tuple | list | Mapping) or hasattr(value, "__dict__")
+    if isinstance(value, _CLOSED) or not (structured or dataclasses.is_dataclass(value)):
+        return _Identity(value)
+    if depth == 0:
+        return type(value)
+    return type(value), tuple((key, describe(child, tensor_key, depth - 1)) for key, child in _children(value))
+
+
+class _Identity:
+    """Holds its object, so that the id cannot be reused while the key lives."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
