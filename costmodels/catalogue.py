@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+Tables = Mapping[str, Mapping[str, Any]]
 CATALOGUE_FILE = Path(__file__).with_name("catalogue.toml")
 FITTED_FILE = Path(__file__).with_name("fitted.toml")
 _NOT_FIGURES = ("like", "aliases", "reported")
 
 
 @functools.cache
-def _read(path: Path) -> dict[str, dict[str, Any]]:
+def _read(path: Path) -> Tables:
     return tomllib.loads(path.read_text(encoding="utf-8"))
 
 
@@ -30,17 +32,18 @@ def names() -> tuple[str, ...]:
 
 def full_name(name: str) -> str:
     """The entry that `name` stands for, whatever its letter case, separators and maker's prefix."""
-    spellings = {
-        spelling: entry
-        for entry, keys in _read(CATALOGUE_FILE).items()
-        for spelling in (entry, *keys.get("aliases", ()))
-    }
-    for spelling, entry in spellings.items():
+    for spelling, entry in _spellings():
         if _squeezed(spelling) == _squeezed(name):
             return entry
-    raise unknown_name("device", name, spellings)
+    raise unknown_name("device", name, dict(_spellings()))
 
 
+def _spellings() -> Iterator[tuple[str, str]]:
+    for entry, keys in _read(CATALOGUE_FILE).items():
+        yield from ((spelling, entry) for spelling in (*keys.get("aliases", ()), entry))
+
+
+@functools.lru_cache(maxsize=256)
 def _squeezed(name: str) -> str:
     return re.sub(r"nvidia|tesla|geforce|amd|instinct|[-_\s]", "", name.lower())
 
@@ -51,10 +54,14 @@ def reported_as(device_name: str) -> str | None:
     return next((name for name, keys in entries if re.search(keys["reported"], device_name, re.IGNORECASE)), None)
 
 
-def figures(name: str, devices: int | None = None) -> dict[str, Any]:
-    """Every key of a cluster file for a machine with that many of this device; by default the reference machine."""
+def figures(name: str, devices: int | None = None, constants: Tables | None = None) -> dict[str, Any]:
+    """Every key of a cluster file for a machine with that many of this device; by default the reference machine.
+
+    `constants` stands in for fitted.toml.
+    """
     name = full_name(name)
-    keys = _inherited(name) | {"name": name}
+    keys = _inherited(name, fitted() if constants is None else constants)
+    keys["name"] = name
     keys["devices"] = parse_count(keys["devices"] if devices is None else devices)
     ports = keys.pop("ports")
     keys["network_bandwidth"] = parse_bandwidth(keys["network_bandwidth"]) * min(keys["devices"], ports) / ports
@@ -62,8 +69,13 @@ def figures(name: str, devices: int | None = None) -> dict[str, Any]:
     return keys
 
 
-def _inherited(name: str) -> dict[str, Any]:
+def fitted() -> Tables:
+    """The fitted constants of each measured device, of networks at large (`"network"`) and of kinds of network."""
+    return _read(FITTED_FILE)
+
+
+def _inherited(name: str, constants: Tables) -> dict[str, Any]:
     entry = _read(CATALOGUE_FILE)[name]
-    relative = _inherited(entry["like"]) if "like" in entry else {}
+    relative = _inherited(entry["like"], constants) if "like" in entry else constants.get("network", {})
     own = {key: value for key, value in entry.items() if key not in _NOT_FIGURES}
-    return relative | _read(FITTED_FILE).get(name, {}) | own
+    return {**relative, **constants.get(name, {}), **own}

@@ -12,6 +12,7 @@ from typing import Any
 from costmodels import catalogue
 from costmodels.errors import InputError
 from costmodels.files import read_text
+from costmodels.foreign import is_json, read_json_cluster
 from costmodels.hardware import MAX_DEVICES, Machine, parse_count, parse_label
 from costmodels.nodes import located, lowered, node_table, read_node
 from costmodels.units import format_bandwidth, format_bytes, format_flops
@@ -106,7 +107,7 @@ class Cluster:
         counts: dict[Machine, int] = {}
         for machine, count in self.nodes:
             counts[machine] = counts.get(machine, 0) + count
-        kinds = [_describe(machine, count, len(self.machines) > 1) for machine, count in counts.items()]
+        kinds = [_describe(machine, count) for machine, count in counts.items()]
         more = [f"{len(kinds) - 3} more kinds of machine"] if len(kinds) > 3 else []
         return " + ".join(kinds[:3] + more) + (f"\n{self.note}" if self.note else "")
 
@@ -140,21 +141,21 @@ def _short(part: str) -> list[dict[str, Any]]:
 
 
 def _document(text: str, path: Path | None) -> dict[str, Any]:
+    if is_json(text):
+        return read_json_cluster(text, path)
+    if path and path.name == "hostfile":
+        raise InputError("A hostfile names no hardware. Pass the Metis clusterfile beside it, or a TOML cluster file.")
     try:
         return catalogue.tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"Not valid TOML: {error}.") from None
 
 
-def _describe(machine: Machine, count: int, networked: bool) -> str:
+def _describe(machine: Machine, count: int) -> str:
     device = machine.device
-    dtype = "float32" if device.device_type == "cpu" else "float16"
-    figures = [
-        f"{format_bytes(device.memory)} at {format_bandwidth(device.memory_bandwidth)}",
-        f"{format_flops(device.peak_flops(dtype))}",
-    ]
-    if machine.devices > 1:
-        figures.append(f"links {format_bandwidth(machine.link_bandwidth)}")
-    if networked:
-        figures.append(f"network {machine.network_bandwidth * 8e-9:,.5g} Gbit/s a machine")
-    return f"{count} x {machine.devices} {device.name} ({', '.join(figures)})"
+    peak = device.peak_flops("float32" if device.device_type == "cpu" else "float16")
+    return (
+        f"{count} x {machine.devices} {device.name} ({format_bytes(device.memory)}, {format_flops(peak)}, "
+        f"links {format_bandwidth(machine.link_bandwidth)}, "
+        f"network {machine.network_bandwidth * 8e-9:,.5g} Gbit/s a machine)"
+    )

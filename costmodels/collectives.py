@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from costmodels.hardware import Machine
+from costmodels.roofline import overlapped
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send")
 
@@ -28,53 +29,78 @@ class Seat(NamedTuple):
 def algorithms(kind: str, seat: Seat) -> tuple[Curve, Curve]:
     """Two ways to run the collective, of which the library takes the faster; the same twice if there is one."""
     if kind == "all_reduce":
-        ring = _ring(seat, passes=2)
-        return ring, _tree(seat) if seat.machines > 1 else _in_switch(seat) or ring
+        return _ring(seat, passes=2), _tree(seat)
     only = _all_to_all(seat) if kind == "all_to_all" else _send(seat) if kind == "send" else _ring(seat, passes=1)
     return only, only
 
 
-def _curve(latency: float, ramp: float, slope: float) -> Curve:
+def _curve(seat: Seat, latency: float, slope: float) -> Curve:
+    machine = seat.machine
+    ramp = machine.link_ramp if seat.machines == 1 else machine.network_ramp * machine.network_latency
     return Curve(latency, math.sqrt(ramp * slope), slope)
 
 
-def _link_rate(machine: Machine, local: int) -> float:
-    if local < 2:
-        return math.inf
-    efficiency = (
-        machine.pair_efficiency if local < 3 else machine.quad_efficiency if local < 6 else machine.link_efficiency
-    )
-    return machine.link_bandwidth * efficiency
+def _link_rate(seat: Seat) -> float:
+    """A few devices reach less than a whole machine does, above all where links join pairs without a switch."""
+    machine = seat.machine
+    if seat.local < 3:
+        return machine.link_bandwidth * machine.pair_efficiency
+    return machine.link_bandwidth * (machine.quad_efficiency if seat.local < 6 else machine.link_efficiency)
 
 
-def _network_rate(seat: Seat) -> float:
-    if seat.machines == 1:
-        return math.inf
-    return seat.machine.network_bandwidth * seat.local / seat.machine.devices
+def _port_rate(seat: Seat) -> float:
+    """Each device has an equal share of its machine's network, so a group has that of its members."""
+    return seat.machine.network_bandwidth / seat.machine.devices
+
+
+def _own_chunk(seat: Seat) -> float:
+    """Seconds per byte of the buffer to copy the part that stays on this device."""
+    device = seat.machine.device
+    return 2 / seat.ranks / (device.memory_bandwidth * device.stream_efficiency)
 
 
 def _ring(seat: Seat, passes: int) -> Curve:
+    """A pass is an all-gather or a reduce-scatter: `ranks - 1` steps, each moving one rank's chunk."""
     machine, local, ranks, machines = seat
-    latency = (ranks - machines) * machine.link_latency + (machines - 1) * machine.network_latency
-    rate = min(_link_rate(machine, local), _network_rate(seat) * machine.network_efficiency)
-    return _curve(machine.collective_latency + passes * latency, machine.link_ramp, passes * (ranks - 1) / ranks / rate)
+    if machines == 1:
+        latency, per_byte = (ranks - 1) * machine.link_latency, 1 / _link_rate(seat)
+    else:
+        latency = (machines - 1) * machine.network_latency + (ranks - machines) * machine.relay_latency
+        network = 1 / (local * _port_rate(seat) * machine.network_efficiency)
+        per_byte = overlapped(network, (local > 1) / _link_rate(seat))
+    slope = passes * (ranks - 1) / ranks * per_byte + (passes == 1) * _own_chunk(seat)
+    return _curve(seat, machine.collective_latency + passes * latency, slope)
 
 
-def _in_switch(seat: Seat) -> Curve | None:
-    return None
+def _reduced_inside(seat: Seat) -> float:
+    """Seconds per byte of an all-reduce among this machine's members: a ring, or sums made in the switch."""
+    machine, local = seat.machine, seat.local
+    ring = 2 * (local - 1) / local / _link_rate(seat)
+    if not machine.switch_reduces or local < 3:
+        return ring
+    return min(ring, (local + 1) / local / (machine.link_bandwidth * machine.switch_efficiency))
 
 
 def _tree(seat: Seat) -> Curve:
-    return _ring(seat, 2)
+    """All-reduce inside each machine, pipelined with a double binary tree between machines."""
+    machine, local, _, machines = seat
+    hops = (local - 1) * machine.link_latency + math.ceil(math.log2(machines)) * machine.network_latency
+    network = min(machines - 1, 2) / (local * _port_rate(seat) * machine.tree_efficiency)
+    return _curve(seat, machine.collective_latency + 2 * hops, overlapped(network, _reduced_inside(seat)))
 
 
 def _all_to_all(seat: Seat) -> Curve:
     machine, local, ranks, machines = seat
-    slope = max((local - 1) / ranks / _link_rate(machine, local), (ranks - local) / ranks * local / _network_rate(seat))
-    return _curve(machine.all_to_all_latency + (machines > 1) * machine.network_latency, machine.link_ramp, slope)
+    inside = (local - 1) / ranks / (_link_rate(seat) * machine.all_to_all_efficiency)
+    outside = (ranks - local) / ranks / (_port_rate(seat) * machine.network_efficiency * machine.all_to_all_efficiency)
+    latency = machine.all_to_all_latency + (machines > 1) * machine.network_latency
+    latency += (ranks - local) * machine.relay_latency
+    return _curve(seat, latency, overlapped(inside, outside) + _own_chunk(seat))
 
 
 def _send(seat: Seat) -> Curve:
     machine = seat.machine
-    rate = min(_link_rate(machine, seat.local), _network_rate(seat) / seat.local * machine.send_efficiency)
-    return _curve(machine.all_to_all_latency, machine.link_ramp, 1 / rate)
+    if seat.machines == 1:
+        return _curve(seat, machine.all_to_all_latency, 1 / _link_rate(seat))
+    latency = machine.all_to_all_latency + machine.network_latency
+    return _curve(seat, latency, 1 / (_port_rate(seat) * machine.send_efficiency))

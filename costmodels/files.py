@@ -16,6 +16,8 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
             data = file.read(limit_bytes + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise InputError(f"Cannot read {path!r}: it is no valid path.") from None
     if len(data) > limit_bytes:
         raise InputError(f"{path} is larger than {limit_bytes:,} bytes, the limit for this kind of file.")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

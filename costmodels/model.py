@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
 
@@ -50,7 +51,7 @@ class CostModel:
         self._kernels: dict[Kernel, float] = {}
         self._seats: dict[tuple[int, ...], set[Seat]] = {}
         self._media: dict[tuple[int, ...], str] = {}
-        self._curves: dict[tuple[str, tuple[int, ...]], tuple[float, ...]] = {}
+        self._curves: dict[tuple[str, tuple[int, ...]], list[tuple[float, ...]]] = {}
 
     def peak_flops(self, dtype: str) -> float:
         return min(device.peak_flops(dtype) for device in self._devices)
@@ -75,12 +76,16 @@ class CostModel:
 
         A `send` passes `nbytes` from each rank of a group to the next.
         """
-        curves = self._curves.get((kind, axes)) or self._prepare(kind, axes)
-        latency, ramp, slope, other_latency, other_ramp, other_slope = curves
-        root = math.sqrt(nbytes)
-        one = latency + ramp * root + slope * nbytes
-        other = other_latency + other_ramp * root + other_slope * nbytes
-        return one if one < other else other
+        curves = self._curves.get((kind, axes))
+        if curves is None:
+            curves = self._curves[kind, axes] = self._prepare(kind, axes)
+        root, slowest = math.sqrt(nbytes), 0.0
+        for latency, ramp, slope, other_latency, other_ramp, other_slope in curves:
+            one = latency + ramp * root + slope * nbytes
+            other = other_latency + other_ramp * root + other_slope * nbytes
+            if one > slowest and other > slowest:
+                slowest = one if one < other else other
+        return slowest
 
     def medium(self, axes: tuple[int, ...]) -> str:
         """`"network"` if any group along `axes` spans machines, else `"link"`."""
@@ -88,12 +93,16 @@ class CostModel:
             self._media[axes] = "network" if any(seat.machines > 1 for seat in self._seats_of(axes)) else "link"
         return self._media[axes]
 
-    def _prepare(self, kind: str, axes: tuple[int, ...]) -> tuple[float, ...]:
+    def _prepare(self, kind: str, axes: tuple[int, ...]) -> list[tuple[float, ...]]:
+        """Both algorithms' curves for every seat that may be the slowest at some size."""
         if kind not in KINDS:
             raise unknown_name("collective", kind, KINDS)
         rows = [sum(algorithms(kind, seat), ()) for seat in self._seats_of(axes) if seat.ranks > 1]
-        self._curves[kind, axes] = tuple(map(max, zip(*rows))) or (0.0,) * 6
-        return self._curves[kind, axes]
+        kept: list[tuple[float, ...]] = []
+        for row in sorted(rows, reverse=True):
+            if not any(all(map(operator.ge, slower, row)) for slower in kept):
+                kept.append(row)
+        return kept
 
     def _seats_of(self, axes: tuple[int, ...]) -> set[Seat]:
         """The distinct ways in which a group along `axes` sits on a machine."""
@@ -134,7 +143,8 @@ def _machine_indices(cluster: Cluster, mesh_shape: tuple[int, ...], ranks: Seque
     covered = size if ranks is None else len(ranks)
     if wanted != covered or min(mesh_shape, default=1) < 1:
         raise InputError(
-            f"The mesh {mesh_shape} has {wanted} devices, but there are {covered}. Its sizes must multiply to {covered}."
+            f"The mesh {mesh_shape} has {wanted} devices, but the cluster has {covered}. "
+            f"Give a mesh whose sizes multiply to {covered}."
         )
     runs = (itertools.repeat(index, machine.devices) for index, machine in enumerate(cluster.machines))
     machine_of = list(itertools.chain.from_iterable(runs))

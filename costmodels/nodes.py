@@ -12,7 +12,7 @@ from costmodels.hardware import DTYPES, Device, Machine, parse_count, parse_labe
 
 _FIGURES = tuple(field for kind in (Device, Machine) for field in fields(kind) if "parse" in field.metadata)
 _KEYS = ("count", "device", *(field.name for field in _FIGURES))
-_SHORT_DTYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8")
+SHORT_DTYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8")
 
 
 @contextlib.contextmanager
@@ -70,9 +70,12 @@ def _catalogue_figures(given: dict[str, Any]) -> dict[str, Any]:
 def _flops(given: object, defaults: dict[str, Any]) -> dict[str, Any]:
     rates = defaults.get("flops", {})
     if isinstance(given, Mapping):
-        spelt_out = dict(zip(_SHORT_DTYPES, DTYPES))
-        pairs = lowered(given, DTYPES + _SHORT_DTYPES).items()
-        rates = rates | {spelt_out.get(dtype, dtype): rate for dtype, rate in pairs}
+        spelt_out = dict(zip(SHORT_DTYPES, DTYPES))
+        table = lowered(given, DTYPES + SHORT_DTYPES)
+        named = {spelt_out.get(dtype, dtype): rate for dtype, rate in table.items()}
+        if len(named) < len(table):
+            raise InputError("A dtype is given twice, by its short and its long name. Keep one.")
+        rates = rates | named
     elif rates:
         # One figure is the headline peak; the other dtypes keep their proportion to it.
         headline = rates["float32" if defaults["device_type"] == "cpu" else "float16"]

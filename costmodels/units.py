@@ -40,7 +40,7 @@ def parse_bandwidth(value: float | str) -> float:
     expected = 'a bandwidth such as "450GB/s" or "400Gbit/s"'
     if isinstance(value, str) and re.search(r"[kmgtp]i?b/s", value):
         raise InputError(f"{reprlib.repr(value)} could be bits or bytes. Write {expected}.")
-    in_bits = isinstance(value, str) and re.search(r"(b|(?i:bits?))(/s|ps)\s*$", value, re.ASCII)
+    in_bits = isinstance(value, str) and re.search(r"(b|(?i:bits?))(?i:/s|ps)\s*$", value, re.ASCII)
     names = [name + per for name in ("b", "bit", "bits") for per in ("/s", "ps") if in_bits or name == "b"]
     units = {"": 1} | {prefix + name: scale for prefix, scale in _PREFIXES.items() for name in names}
     return float(_parse(value, units, expected) / (8 if in_bits else 1))

@@ -1,0 +1,162 @@
+"""Fits the constants in costmodels/fitted.toml to collectives.csv and kernels.csv, and checks them on held-out rows."""
+
+import argparse
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from zlib import crc32
+
+import numpy as np
+
+from benchmarks.accuracy import error_report
+from benchmarks.measurements import NETWORKS, Row, predict, read_table
+from costmodels import catalogue
+from costmodels.errors import InputError
+from costmodels.files import write_atomically
+from costmodels.nodes import node_table, read_node
+
+Constants = dict[str, float]
+FOLDS = 3
+PULL = 0.02  # of the starting values, against one row: it settles what the rows leave open
+OUTLIER = 0.05  # errors above this count linearly, so that a few odd rows do not bend the fit
+# Operators on one machine, and the constants of the device that they decide.
+GROUPS = (
+    (
+        "gemm",
+        "matmul_efficiency matmul_memory_efficiency matmul_latency tile_latency small_tile_efficiency wave_waste",
+    ),
+    (
+        "attention_causal_fwd",
+        "attention_efficiency attention_memory_efficiency attention_latency attention_tile_latency",
+    ),
+    ("add silu_mul rmsnorm", "stream_efficiency copy_efficiency stream_latency"),
+    (
+        "all_reduce all_gather reduce_scatter",
+        "collective_latency link_latency link_ramp link_efficiency quad_efficiency pair_efficiency switch_efficiency",
+    ),
+    ("all_to_all", "all_to_all_latency all_to_all_efficiency"),
+)
+NETWORK_CONSTANTS = "relay_latency network_ramp network_efficiency tree_efficiency send_efficiency"
+
+
+def _guess(name: str) -> float:
+    """Where the fit starts for a constant that no relative gives."""
+    return 5e-6 if name.endswith(("latency", "link_ramp")) else 0.7
+
+
+def least_squares(residuals: Callable[[Constants], np.ndarray], start: Constants) -> Constants:
+    """Damped Gauss-Newton on the constants' logarithms, reweighted against outliers. Shares stay at most 1."""
+    origin = np.log(list(start.values()))
+    ceiling = np.array([0.0 if name.endswith(("efficiency", "waste")) else np.inf for name in start])
+
+    def errors(point: np.ndarray) -> np.ndarray:
+        return np.concatenate([residuals(dict(zip(start, np.exp(point).tolist()))), PULL * (point - origin)])
+
+    point, current, damping = origin, errors(origin), 1e-2
+    for _ in range(40):
+        jacobian = np.stack([(current - errors(point - 1e-3 * unit)) / 1e-3 for unit in np.eye(len(start))], axis=1)
+        weighted = jacobian.T / np.hypot(current, OUTLIER)
+        gradient = weighted @ current
+        free = np.diag((point < ceiling) | (gradient > 0)).astype(float)
+        while damping < 1e6:
+            step = np.linalg.solve(free @ weighted @ jacobian @ free + damping * np.eye(len(start)), free @ gradient)
+            trial = np.minimum(point - np.clip(step, -1, 1), ceiling)
+            trial_errors = errors(trial)
+            if np.hypot(trial_errors, OUTLIER).sum() < np.hypot(current, OUTLIER).sum() - 1e-4:
+                point, current, damping = trial, trial_errors, damping / 10
+                break
+            damping *= 10
+        else:
+            break
+    return {name: float(f"{value:.3g}") for name, value in zip(start, np.exp(point))}
+
+
+class Fit:
+    """Constants by table of fitted.toml: a device, `network` for all networks, or one kind of network."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        root = catalogue.names()[0]  # every other GPU descends from it
+        self.tables: dict[str, Constants] = {
+            "network": {name: _guess(name) for name in NETWORK_CONSTANTS.split()},
+            root: {name: _guess(name) for _, names in GROUPS for name in names.split()},
+        }
+        for gpu in catalogue.names():
+            here = [row for row in rows if row.setting.gpu == gpu and row.setting.machines == 1]
+            for ops, names in GROUPS:
+                if chosen := [row for row in here if row.op in ops.split()]:
+                    self._fit(chosen, {gpu: self._inherited(gpu, names.split())})
+        if across := [row for row in rows if row.setting.machines > 1]:
+            kinds = {kind: {"network_latency": _guess("network_latency")} for _, _, kind, _ in NETWORKS}
+            self._fit(across, {"network": dict(self.tables["network"])} | kinds)
+
+    def _inherited(self, gpu: str, names: list[str]) -> Constants:
+        """The values that the device has so far, from its relatives."""
+        machine, _ = read_node(catalogue.figures(gpu, constants=self.tables))
+        unused = () if machine.switch_reduces else ("switch_efficiency",)
+        figures = node_table(machine, 1)
+        return {name: figures[name] for name in names if name not in unused}
+
+    def _fit(self, rows: list[Row], starts: dict[str, Constants]) -> None:
+        measured = np.array([row.measured for row in rows])
+
+        def store(flat: Constants) -> None:
+            for label, value in flat.items():
+                table, key = label.split(":")
+                self.tables.setdefault(table, {})[key] = value
+
+        def residuals(flat: Constants) -> np.ndarray:
+            store(flat)
+            return np.log(predict(rows, self.tables) / measured)
+
+        store(
+            least_squares(
+                residuals, {f"{table}:{key}": value for table in starts for key, value in starts[table].items()}
+            )
+        )
+
+    def toml(self) -> str:
+        lines = ["# Written by `python -m benchmarks.fit`. docs/cost-models.md has the formulas and the sources."]
+        for table, constants in self.tables.items():
+            lines += ["", f"[{table}]", *(f"{key} = {value!r}" for key, value in constants.items())]
+        return "\n".join(lines) + "\n"
+
+
+def _series(row: Row) -> Hashable:
+    """Rows that differ only in size are too alike to check each other, so they are held out together."""
+    cells = row.cells
+    if "size_bytes" in cells:
+        return row.setting.gpu, row.op, row.setting.machines, row.setting.width
+    return row.setting.gpu, row.op, cells["n"], cells["k"], cells["heads"], cells["kv_heads"]
+
+
+def held_out(rows: list[Row]) -> list[float]:
+    """Each row's prediction by a fit that saw none of its series."""
+    folds = [crc32(repr(_series(row)).encode()) % FOLDS for row in rows]
+    fits = [Fit([row for row, fold in zip(rows, folds) if fold != left_out]) for left_out in range(FOLDS)]
+    predicted = [predict(rows, fit.tables) for fit in fits]
+    return [predicted[fold][index] for index, fold in enumerate(folds)]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
+    parser.add_argument("folder", type=Path, help="holds collectives.csv and kernels.csv")
+    parser.add_argument("--out", type=Path, default=catalogue.FITTED_FILE, help="default: the package's fitted.toml")
+    arguments = parser.parse_args(argv)
+    try:
+        collectives, kernels = (
+            [row for row in read_table(arguments.folder / name) if row.measured]
+            for name in ("collectives.csv", "kernels.csv")
+        )
+        rows = collectives + kernels
+        predicted = held_out(rows)
+        print("Collectives, held out", error_report(collectives, predicted[: len(collectives)]), sep="\n")
+        print("Kernels, held out", error_report(kernels, predicted[len(collectives) :]), sep="\n")
+        write_atomically(arguments.out, Fit(rows).toml())
+    except InputError as error:
+        print(error, file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

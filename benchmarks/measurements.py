@@ -1,0 +1,137 @@
+"""Tables of published GPU measurements, and the cost models' prediction for each row."""
+
+import csv
+import functools
+import io
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from costmodels import Cluster, catalogue
+from costmodels.collectives import KINDS
+from costmodels.errors import InputError
+from costmodels.files import read_text
+from costmodels.hardware import DTYPES, parse_count, parse_positive, unknown_name
+from costmodels.kernels import Attention, Matmul, Stream
+from costmodels.model import CostModel
+from costmodels.nodes import SHORT_DTYPES, located
+
+LIMIT_BYTES = 16 * 2**20
+# The machines behind the published rows that are not their GPU's reference machine: (source, GPU) -> network.
+NETWORKS = (
+    ("aws", "A100-SXM-80GB", "efa-p4de", "400Gbit/s"),
+    ("aws", "H100-SXM-80GB", "efa-p5", "3200Gbit/s"),
+)
+# Bytes moved over `bytes_min` by the operators that were measured with element-by-element loads, which is how a strided
+# copy runs; RMSNorm reads its input twice.
+UNVECTORISED = (("silu_mul", 1.0), ("rmsnorm", 1.5))
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The hardware of a row: `width` devices in use on each of `machines` machines."""
+
+    gpu: str
+    machines: int = 1
+    width: int = 1
+    network: str | None = None
+    network_bandwidth: str | None = None
+
+    def model(self, constants: catalogue.Tables) -> CostModel:
+        devices = max(self.width, catalogue.figures(self.gpu)["devices"])
+        table = catalogue.figures(self.gpu, devices, constants) | {"count": self.machines}
+        if self.network:
+            table |= {**constants.get(self.network, {}), "network_bandwidth": self.network_bandwidth}
+        ranks = [machine * devices + local for machine in range(self.machines) for local in range(self.width)]
+        return CostModel(Cluster.from_dict({"nodes": [table]}), (len(ranks),), ranks=ranks)
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: dict[str, str]
+    source: str
+    op: str
+    setting: Setting
+    price: Callable[[CostModel], float]
+    measured: float | None  # seconds
+
+
+def read_table(path: Path) -> list[Row]:
+    """The rows of a table of collectives or of kernels, told apart by their columns."""
+    text = read_text(path, LIMIT_BYTES)
+    first_line = text.lstrip().partition("\n")[0]
+    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=first_line.count), skipinitialspace=True)
+    try:
+        lines = [(reader.line_num, line) for line in reader if any(cell.strip() for cell in line)]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}.") from None
+    if len(lines) < 2:
+        raise InputError(f"{path} needs a header and at least one row.")
+    header = [name.strip().lower() for name in lines[0][1]]
+    if "global_batch" in header:
+        raise InputError(f"{path} is a table of training steps. Only collectives and kernels can be predicted so far.")
+    rows = []
+    for number, line in lines[1:]:
+        with located(f"{path}, line {number}"):
+            if len(line) != len(header):
+                raise InputError(f"{len(line)} cells under a header of {len(header)}.")
+            rows.append(_row(dict(zip(header, line))))
+    return rows
+
+
+def predict(rows: list[Row], constants: catalogue.Tables) -> list[float]:
+    """Seconds for each row, under these fitted constants."""
+    model = functools.cache(lambda setting: setting.model(constants))
+    return [row.price(model(row.setting)) for row in rows]
+
+
+def _cell(cells: dict[str, str], column: str, parse: Callable[[str], Any] = str) -> Any:
+    if column not in cells:
+        raise InputError(f"The column {column!r} is missing.")
+    with located(column):
+        return parse(cells[column].strip())
+
+
+def _size(text: str) -> int:
+    return 0 if text == "0" else math.ceil(parse_positive(text))
+
+
+def _row(cells: dict[str, str]) -> Row:
+    source, op = cells.get("source", "").strip(), _cell(cells, "op").lower()
+    gpu = _cell(cells, "gpu", catalogue.full_name)
+    measured = _cell(cells, "time_us", parse_positive) * 1e-6 if cells.get("time_us", "").strip() else None
+    if "size_bytes" not in cells:
+        return Row(cells, source, op, Setting(gpu), _kernel_price(op, cells), measured)
+    kind = "send" if op == "send_recv" else op
+    if kind not in KINDS:
+        raise unknown_name("collective", op, KINDS)
+    ranks, machines, width = (_cell(cells, column, parse_count) for column in ("ranks", "nodes", "gpus_per_node"))
+    if ranks != machines * width:
+        raise InputError(f"{ranks} ranks are not {machines} nodes of {width} GPUs.")
+    network = next((entry[2:] for entry in NETWORKS if entry[:2] == (source.lower(), gpu)), (None, None))
+    size = _cell(cells, "size_bytes", _size)
+    setting = Setting(gpu, machines, width, *network)
+    return Row(cells, source, op, setting, lambda model: model.collective(kind, (0,), size), measured)
+
+
+def _kernel_price(op: str, cells: dict[str, str]) -> Callable[[CostModel], float]:
+    def sizes(*columns: str) -> list[int]:
+        return [_cell(cells, column, _size) for column in columns]
+
+    dtype = _cell(cells, "dtype").lower()
+    dtype = dict(zip(SHORT_DTYPES, DTYPES)).get(dtype, dtype)
+    if dtype not in DTYPES:
+        raise unknown_name("dtype", dtype, SHORT_DTYPES)
+    if op == "gemm":
+        m, n, k = sizes("m", "n", "k")
+        return lambda model: model.device_seconds(Matmul(1, m, n, k, dtype))
+    if op == "attention_causal_fwd":
+        batch, heads, kv_heads, seq, head_dim = sizes("batch", "heads", "kv_heads", "seq", "head_dim")
+        attention = Attention(batch, heads, kv_heads, seq, seq, head_dim, dtype, density=0.5, backward=False)
+        return lambda model: model.device_seconds(attention)
+    (traffic,) = sizes("bytes_min")
+    if passes := dict(UNVECTORISED).get(op):
+        return lambda model: model.device_seconds(Stream(0)) + model.copy(traffic * passes / 2)
+    return lambda model: model.device_seconds(Stream(traffic))

@@ -1,0 +1,162 @@
+"""Cluster files of other planners, turned into the contents of our own. See docs/clusters.md."""
+
+import contextlib
+import itertools
+import json
+import math
+import re
+import reprlib
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from costmodels import catalogue
+from costmodels.errors import InputError
+from costmodels.files import read_text
+from costmodels.hardware import DTYPES, parse_count, parse_label, parse_positive
+from costmodels.nodes import located, lowered
+from costmodels.units import parse_bandwidth, parse_bytes
+
+HOSTFILE_LIMIT_BYTES = 2**20
+_METIS_KEYS = ("instance_type", "memory", "intra_bandwidth", "inter_bandwidth")
+_PROTEUS_DEFAULTS = MappingProxyType(
+    {"n_node": 1, "n_gpu_per_node": 8, "gpu_gflops": 15700, "gpu_memory": 16000, "gpu_memory_bw": 900}
+    | {"gpu_to_gpu": 48, "inter_node": 7, "cpu_to_gpu": 10, "cpu_memory": 100000}
+)
+_PROTEUS_UNUSED = ("n_cpu_per_node", "cpu_gflops", "cpu_memory_bw", "cpu_to_cpu")
+# Both tools give the rate that one GPU reaches to another, not the sum of its links' peaks.
+_LINKS_AS_GIVEN = MappingProxyType(
+    {"pair_efficiency": 1, "quad_efficiency": 1, "link_efficiency": 1, "switch_reduces": False}
+)
+# Unterminated strings and comments match too, which keeps the scan linear.
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)')
+_STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|,(?=\s*[]}])')
+
+
+def is_json(text: str) -> bool:
+    return _without_comments(text).lstrip().startswith("{")
+
+
+def read_json_cluster(text: str, path: Path | None) -> dict[str, Any]:
+    """A Metis clusterfile, a Proteus cluster, or what `Cluster.to_dict` gave, told apart by their shape."""
+    try:
+        plain = _STRING_OR_LAST_COMMA.sub(lambda match: match[1] or "", _without_comments(text))
+        data = lowered(json.loads(plain, object_pairs_hook=_without_repeats))
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"Not valid JSON: {error}.") from None
+    if not data or "version" in data or isinstance(data.get("nodes"), list):
+        return data
+    if any(isinstance(value, dict) for value in data.values()):
+        return _metis(data, path)
+    return _proteus(data)
+
+
+def _without_comments(text: str) -> str:
+    return _STRING_OR_COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = {}
+    for key, value in pairs:
+        if key in table:
+            raise InputError(f"The key {reprlib.repr(key)} is given twice. Keep one.")
+        table[key] = value
+    return table
+
+
+def _metis(entries: dict[str, Any], path: Path | None) -> dict[str, Any]:
+    if path is None:
+        raise InputError("A Metis clusterfile goes with the hostfile beside it. Pass its path, not its text.")
+    units: set[str] = set()
+    nodes = []
+    for (host, devices), run in itertools.groupby(_hosts(path.with_name("hostfile"), entries)):
+        with located(f"host {reprlib.repr(host)}"):
+            table = _metis_node(lowered(entries[host]), units)
+        nodes.append(table | {"devices": devices, "count": len(list(run))})
+    return {
+        "nodes": nodes,
+        "note": f"Metis bandwidths were read as {' and '.join(sorted(units))}, going by their size.",
+    }
+
+
+def _hosts(path: Path, entries: dict[str, Any]) -> list[tuple[str, int]]:
+    """Each line's host and number of GPUs."""
+    hosts = []
+    for number, line in enumerate(read_text(path, HOSTFILE_LIMIT_BYTES).split("\n"), 1):
+        words = line.partition("#")[0].lower().replace("=", " = ").split()
+        if not words:
+            continue
+        with located(f"{path}, line {number}"):
+            if len(words) < 2 or words[1:-1] not in ([], ["slots", "="]):
+                raise InputError(f'Expected "NAME slots=4" or "NAME 4", not {reprlib.repr(line)}.')
+            host = words[0].strip("\"'")
+            if host not in entries:
+                raise InputError(f"The clusterfile has no entry for the host {reprlib.repr(host)}. Add one.")
+            hosts.append((host, parse_count(words[-1].strip("\"'"))))
+    if not hosts:
+        raise InputError(f'{path} lists no machine. Add a line such as "NAME slots=4" for each.')
+    return hosts
+
+
+def _metis_node(entry: dict[str, Any], units: set[str]) -> dict[str, Any]:
+    """Adds the units that the bandwidths were taken in to `units`."""
+    if missing := [key for key in _METIS_KEYS if key not in entry]:
+        raise InputError(f"Missing {', '.join(missing)}. A Metis host has {', '.join(_METIS_KEYS)}.")
+    with located("memory"):
+        gibibytes = parse_positive(entry["memory"])
+        if gibibytes > 2048:
+            raise InputError(f"{gibibytes:g} is too large to be GiB per GPU.")
+    with located("instance_type"):
+        name = parse_label(entry["instance_type"])
+        device = catalogue.full_name(name)
+    with contextlib.suppress(InputError):  # a 40 GiB A100 also has slower memory
+        device = catalogue.full_name(f"{name}-{gibibytes:.0f}GB")
+    table = {"device": device, "memory": int(gibibytes * 2**30), **_LINKS_AS_GIVEN}
+    for key, ours in (("intra_bandwidth", "link_bandwidth"), ("inter_bandwidth", "network_bandwidth")):
+        with located(key):
+            rate = parse_positive(entry[key])
+            if 5e3 < rate < 1e7:
+                raise InputError(f"{rate:g} is too large for GB/s and too small for bytes per second. Give GB/s.")
+        units.add("GB/s" if rate <= 5e3 else "bytes per second")
+        table[ours] = rate * 1e9 if rate <= 5e3 else rate
+    return table
+
+
+def _proteus(data: dict[str, Any]) -> dict[str, Any]:
+    given = _PROTEUS_DEFAULTS | lowered(data, (*_PROTEUS_DEFAULTS, *_PROTEUS_UNUSED))
+    figure = {}
+    for key in _PROTEUS_DEFAULTS:
+        with located(key):
+            figure[key] = parse_count(given[key]) if key.startswith("n_") else parse_positive(given[key])
+    rate, bandwidth = figure["gpu_gflops"] * 1e9, figure["gpu_memory_bw"] * 1e9
+    table: dict[str, Any] = {
+        "count": figure["n_node"],
+        "devices": figure["n_gpu_per_node"],
+        "memory": int(figure["gpu_memory"] * 2**20),
+        "memory_bandwidth": bandwidth,
+        "link_bandwidth": figure["gpu_to_gpu"] * 1e9,
+        "network_bandwidth": figure["inter_node"] * 1e9,
+        "host_bandwidth": figure["cpu_to_gpu"] * 1e9,
+        "host_memory": int(figure["cpu_memory"] * 2**20),
+        **_LINKS_AS_GIVEN,
+    }
+    if device := _device_with(rate, bandwidth, table["memory"]):
+        table |= {"device": device, "flops": {"float32": rate}}
+        note = f"Proteus names no GPU: the float32 rate and memory bandwidth are those of the {device}."
+    else:
+        table |= {"device": "V100", "name": "GPU", "flops": dict.fromkeys(DTYPES, rate)}
+        note = "Proteus names no GPU and none in the catalogue matches: every dtype was given the float32 rate."
+    return {"nodes": [table], "note": note}
+
+
+def _device_with(rate: float, bandwidth: float, memory: int) -> str | None:
+    """The device with this float32 rate and memory bandwidth, and of those the nearest in memory."""
+    matches = [
+        keys
+        for keys in map(catalogue.figures, catalogue.names())
+        if math.isclose(keys["flops"]["float32"], rate, rel_tol=0.03)
+        and math.isclose(parse_bandwidth(keys["memory_bandwidth"]), bandwidth, rel_tol=0.03)
+    ]
+    return min(matches, key=lambda keys: abs(parse_bytes(keys["memory"]) - memory))["name"] if matches else None
