@@ -1,12 +1,12 @@
 """Predicts every row of a table of measurements, and reports the errors where times were measured."""
 
 import argparse
+import contextlib
 import csv
 import io
 import statistics
-import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.measurements import Row, predict, read_table
@@ -67,25 +67,30 @@ def _plot(rows: list[Row], predicted: list[float], path: Path) -> str:
     return f"Plot: {path}"
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+@contextlib.contextmanager
+def exit_on_bad_input(parser: argparse.ArgumentParser) -> Iterator[None]:
+    """One message and status 2, without a traceback."""
+    try:
+        yield
+    except InputError as error:
+        parser.exit(2, f"{error}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
     parser.add_argument("table", type=Path, help="a CSV file of collectives or of kernels")
     parser.add_argument(
         "--out", type=Path, required=True, help="the same rows with predictions; the plot goes beside it"
     )
     arguments = parser.parse_args(argv)
-    try:
+    with exit_on_bad_input(parser):
         rows = read_table(arguments.table)
         predicted = predict(rows, catalogue.fitted())
         write_atomically(arguments.out, _table(rows, predicted))
         if any(row.measured for row in rows):
             print(error_report(rows, predicted))
             print(_plot(rows, predicted, arguments.out.with_name(arguments.out.name.removesuffix(".csv") + ".png")))
-    except InputError as error:
-        print(error, file=sys.stderr)
-        return 2
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,17 +1,15 @@
 """Fits the constants in costmodels/fitted.toml to collectives.csv and kernels.csv, and checks them on held-out rows."""
 
 import argparse
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from zlib import crc32
 
 import numpy as np
 
-from benchmarks.accuracy import error_report
+from benchmarks.accuracy import error_report, exit_on_bad_input
 from benchmarks.measurements import NETWORKS, Row, predict, read_table
 from costmodels import catalogue
-from costmodels.errors import InputError
 from costmodels.files import write_atomically
 from costmodels.nodes import node_table, read_node
 
@@ -137,12 +135,12 @@ def held_out(rows: list[Row]) -> list[float]:
     return [predicted[fold][index] for index, fold in enumerate(folds)]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fit", description=__doc__)
     parser.add_argument("folder", type=Path, help="holds collectives.csv and kernels.csv")
     parser.add_argument("--out", type=Path, default=catalogue.FITTED_FILE, help="default: the package's fitted.toml")
     arguments = parser.parse_args(argv)
-    try:
+    with exit_on_bad_input(parser):
         collectives, kernels = (
             [row for row in read_table(arguments.folder / name) if row.measured]
             for name in ("collectives.csv", "kernels.csv")
@@ -152,11 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Collectives, held out", error_report(collectives, predicted[: len(collectives)]), sep="\n")
         print("Kernels, held out", error_report(kernels, predicted[len(collectives) :]), sep="\n")
         write_atomically(arguments.out, Fit(rows).toml())
-    except InputError as error:
-        print(error, file=sys.stderr)
-        return 2
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -15,7 +15,7 @@ KERNELS = "source,gpu,op,dtype,bytes_min,time_us\n"
 
 def run(folder, text):
     (folder / "in.csv").write_text(text)
-    return accuracy.main([str(folder / "in.csv"), "--out", str(folder / "out.csv")])
+    accuracy.main([str(folder / "in.csv"), "--out", str(folder / "out.csv")])
 
 
 def written(folder):
@@ -34,7 +34,7 @@ def test_rows_without_times_are_predicted_in_order(tmp_path):
 
 def test_measured_rows_get_their_error_without_launch_cost(tmp_path, capsys):
     microseconds = CostModel(Cluster.load("A100"), (1,)).device_seconds(Stream(1000)) * 1e6
-    assert run(tmp_path, KERNELS + f"ours,A100,add,fp16,1000,{microseconds * 2}\n") == 0
+    run(tmp_path, KERNELS + f"ours,A100,add,fp16,1000,{microseconds * 2}\n")
     assert "source ours 1 50.0% 50.0%" in " ".join(capsys.readouterr().out.split())
 
 
@@ -48,7 +48,8 @@ def test_measured_rows_get_their_error_without_launch_cost(tmp_path, capsys):
     ],
 )
 def test_other_tables_are_refused(tmp_path, capsys, text, message):
-    assert run(tmp_path, text) == 2
+    with pytest.raises(SystemExit, match="2"):
+        run(tmp_path, text)
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out.csv").exists()
 
