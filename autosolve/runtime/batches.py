@@ -1,13 +1,11 @@
 """Joins each rank's own samples into one batch of DTensors."""
 
-import copy
 import dataclasses
-import enum
-from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import accumulate, product
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -16,10 +14,10 @@ from torch.distributed.tensor import DTensor, Shard
 from autosolve.errors import InputError
 from autosolve.runtime.shards import as_dtensor, region_of
 from autosolve.runtime.world import World, gather, together
+from autosolve.trees import PLAIN, map_leaves
 
-Path = tuple[Any, ...]  # the keys and indices that lead to a leaf
 Pad = Mapping[Any, float] | float | None
-_PLAIN = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype)
+_LEAVES: Any = (Tensor, *PLAIN, np.ndarray, np.generic, set)  # the last three only to be refused
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,21 +36,23 @@ def shard_batch(world: World, batch: Any, *, pad: Pad = None) -> Any:
     agree, or `pad` gives the value that fills their ends, by key or for all. Whatever is not a tensor of samples must
     be equal on all ranks, and is kept. Collective.
     """
-    leaves: dict[Path, Any] = {}
+    leaves: dict[str, Any] = {}
     with together("reading its batch"):
-        _map(batch, leaves.setdefault)
+        map_leaves(batch, leaves.setdefault, leaf=_LEAVES)
         own = None if batch is None else {path: _describe(path, leaf) for path, leaf in leaves.items()}
     reports = gather((own, repr(pad)))
-    described = {rank: report for rank, (report, _) in enumerate(reports) if report is not None}
+    described: dict[int, dict[str, Any]] = {
+        rank: report for rank, (report, _) in enumerate(reports) if report is not None
+    }
     # From here on, every rank reaches the same verdict from the same facts.
     _check_alike(described, [text for _, text in reports])
     first = min(described)
     if len(described) < world.size:
-        outlines = gather(_map(batch, lambda _, leaf: _emptied(leaf)) if world.rank == first else None)
+        outlines = gather(map_leaves(batch, _emptied) if world.rank == first else None)
         if batch is None:
             batch = outlines[first]
             leaves.clear()
-            _map(batch, leaves.setdefault)
+            map_leaves(batch, leaves.setdefault, leaf=_LEAVES)
     joined = {}
     for path, description in described[first].items():
         if isinstance(description, _Samples):
@@ -60,16 +60,16 @@ def shard_batch(world: World, batch: Any, *, pad: Pad = None) -> Any:
             joined[path] = _join(world, path, leaves[path], samples, _fill(pad, path))
         elif isinstance(leaves[path], Tensor):
             joined[path] = leaves[path].to(world.device)
-    return _map(batch, joined.get)
+    return map_leaves(batch, joined.get)
 
 
-def _join(world: World, path: Path, tensor: Tensor, samples: dict[int, _Samples], fill: float | None) -> DTensor:
+def _join(world: World, path: str, tensor: Tensor, samples: dict[int, _Samples], fill: float | None) -> DTensor:
     shapes = {rank: s.shape[1:] for rank, s in samples.items() if s.shape[0]} or {0: samples[min(samples)].shape[1:]}
     sample_shape = tuple(map(max, zip(*shapes.values())))
     if fill is None and len(set(shapes.values())) > 1:
         (rank, shape), *others = shapes.items()
         other_rank, other = next(item for item in others if item[1] != shape)
-        example = f"{{{path[-1]!r}: 0}}" if path else "0"
+        example = f"{{{path.rpartition('.')[2]!r}: 0}}" if path else "0"
         raise InputError(
             f"Samples of {_name(path)} have shape {shape} on rank {rank} but {other} on rank {other_rank}. "
             f"Pad them alike, or give a fill value, as in pad={example} (labels usually take -100)."
@@ -113,15 +113,16 @@ def _overlap(a: slice, b: slice) -> int:
     return max(min(a.stop, b.stop) - max(a.start, b.start), 0)
 
 
-def _fill(pad: Pad, path: Path) -> float | None:
+def _fill(pad: Pad, path: str) -> float | None:
     """The value of the innermost key that `pad` names."""
     if not isinstance(pad, Mapping):
         return pad
-    return next((pad[key] for key in (".".join(map(str, path)), *reversed(path)) if key in pad), None)
+    fills = {str(key): value for key, value in pad.items()}
+    return next((fills[key] for key in (path, *reversed(path.split("."))) if key in fills), None)
 
 
-def _describe(path: Path, leaf: Any) -> _Samples | str:
-    if isinstance(leaf, _PLAIN):
+def _describe(path: str, leaf: Any) -> _Samples | str:
+    if isinstance(leaf, PLAIN):
         return repr(leaf)
     if not isinstance(leaf, Tensor) or isinstance(leaf, DTensor) or leaf.is_meta or leaf.layout != torch.strided:
         raise InputError(
@@ -131,13 +132,11 @@ def _describe(path: Path, leaf: Any) -> _Samples | str:
     return _Samples(tuple(leaf.shape), leaf.dtype, leaf.requires_grad) if leaf.ndim else f"tensor({leaf.item()})"
 
 
-def _emptied(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
+def _emptied(_: str, leaf: Tensor) -> Tensor:
     return torch.empty((0, *leaf.shape[1:]), dtype=leaf.dtype, device="cpu") if leaf.ndim else leaf.cpu()
 
 
-def _check_alike(described: dict[int, dict[Path, Any]], pads: list[str]) -> None:
+def _check_alike(described: dict[int, dict[str, Any]], pads: list[str]) -> None:
     def kind(leaf: _Samples | str) -> str:
         return f"a {len(leaf.shape)}-dimensional {leaf.dtype} tensor" if isinstance(leaf, _Samples) else leaf
 
@@ -156,26 +155,5 @@ def _check_alike(described: dict[int, dict[Path, Any]], pads: list[str]) -> None
                 )
 
 
-def _name(path: Path) -> str:
-    return "batch" + "".join(f"[{key!r}]" for key in path)
-
-
-def _map(tree: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """A copy of `tree`, with the same container types, whose leaves are `function(path, leaf)`."""
-    if isinstance(tree, Mapping):
-        items = {key: _map(value, function, (*path, key)) for key, value in tree.items()}
-        if not isinstance(tree, dict | UserDict):  # others may share their contents with a copy
-            return items
-        mapping = copy.copy(tree)
-        for key, value in items.items():
-            mapping[key] = value
-        return mapping
-    if isinstance(tree, list | tuple):
-        values = [_map(value, function, (*path, index)) for index, value in enumerate(tree)]
-        return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        record = copy.copy(tree)
-        for name in (field.name for field in dataclasses.fields(tree)):
-            object.__setattr__(record, name, _map(getattr(tree, name), function, (*path, name)))
-        return record
-    return function(path, tree)
+def _name(path: str) -> str:
+    return f"batch.{path}" if path else "the batch"

@@ -6,7 +6,7 @@ import pickle
 from collections import Counter
 from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -15,28 +15,25 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from autosolve.errors import InputError
-from autosolve.runtime.shards import Region, sizes_of
+from autosolve.runtime.pretrained import Converted, find_pretrained, spellings_of
+from autosolve.runtime.shards import Checkpoint, Region, sizes_of
 from autosolve.runtime.slots import Slot, listed
 
 
-class Checkpoint(Protocol):
-    path: Path
-    shapes: dict[str, tuple[int, ...]]
-
-    def read(self, key: str, region: Region, into: Tensor) -> None: ...
-
-
-def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(location: str | os.PathLike[str], model: nn.Module) -> Checkpoint:
     path = Path(location).expanduser()
     if not path.exists():
         raise InputError(f"weights={str(path)!r} does not exist. Give a local file or folder that every rank can read.")
-    return _Distributed(path) if (path / ".metadata").is_file() else _Safetensors(path)
+    if (path / ".metadata").is_file():
+        return _Distributed(path)
+    files, pretrained = _Safetensors(path), find_pretrained(model)
+    return files if pretrained is None else Converted(files, pretrained[1])
 
 
 def keys_for(model: nn.Module, slots: list[Slot], checkpoint: Checkpoint) -> dict[Slot, str]:
     """The checkpoint's key for each tensor that it holds, under any of the tensor's names."""
-    base = getattr(model, "base_model_prefix", "")
-    spellings = {slot: [text for name in slot.names for text in _spellings(name, base)] for slot in slots}
+    pretrained = find_pretrained(model)
+    spellings = {slot: [text for name in slot.names for text in spellings_of(name, pretrained)] for slot in slots}
     prefix = _prefix(spellings, checkpoint)
     keys = {}
     for slot, names in spellings.items():
@@ -63,14 +60,6 @@ def lacking(checkpoint: Checkpoint, names: list[str], keys: dict[Slot, str]) -> 
         f"{checkpoint.path} lacks {listed(names)}{hint}. Use a checkpoint of this model, or give what is new real "
         "values on rank 0."
     )
-
-
-def _spellings(name: str, base: str) -> list[str]:
-    """A tensor's name, then its name without peft's wrappers, in a bare Hugging Face base model, and in old BERTs."""
-    plain = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
-    names = [name, plain, plain.removeprefix(f"{base}.")]
-    old = [n.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta") for n in names]
-    return list(dict.fromkeys(names + old))
 
 
 def _prefix(spellings: dict[Slot, list[str]], checkpoint: Checkpoint) -> str:

@@ -1,6 +1,8 @@
 """Which part of a whole tensor a rank holds."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -8,6 +10,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 Region = tuple[slice, ...]
+
+
+class Checkpoint(Protocol):
+    """Stored tensors, of which a rank reads only its part."""
+
+    path: Path
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, key: str, region: Region, into: Tensor) -> None: ...
 
 
 def region_of(

@@ -108,7 +108,7 @@ def _load(
     """Reads this rank's parts from a checkpoint, and returns which tensors it had."""
     from autosolve.runtime.checkpoints import keys_for, lacking, open_checkpoint  # a slow import, seldom needed
 
-    checkpoint = open_checkpoint(path)
+    checkpoint = open_checkpoint(path, model)
     saved = [slot for slot in slots if slot.persistent]
     keys = keys_for(model, saved, checkpoint)
     absent = [slot for slot in saved if slot not in keys]

@@ -24,7 +24,7 @@ def whole_parameters(model: nn.Module) -> Iterator[None]:
     try:
         for slot in slots_of(model):
             if isinstance(slot.tensor, DTensor):
-                whole = slot.tensor.detach().full_tensor().contiguous()
+                whole = slot.tensor.full_tensor().detach().contiguous()
                 stand_in = slot.like_original(whole)
                 swapped.append((slot, slot.tensor, stand_in, whole))
                 slot.put(stand_in)

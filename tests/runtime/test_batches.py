@@ -68,7 +68,7 @@ def refuse():
     one = torch.ones(1, 5)
     for batches, message in [
         (({"ids": one}, {"ids": torch.ones(1, 6)}), r"\(5,\) on rank 0 but \(6,\) on rank 1.*pad=\{'ids': 0\}"),
-        (({"ids": one}, {"ids": one, "mask": one}), r"batch\['mask'\] is missing on rank 0"),
+        (({"ids": one}, {"ids": one, "mask": one}), "batch.mask is missing on rank 0"),
         ((one, one.double()), "float32 tensor on rank 0"),
         ((one, one[0]), "1-dimensional"),
         (([one, "a"], [one, "b"]), "'a' on rank 0 but 'b'"),

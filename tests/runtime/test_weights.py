@@ -148,6 +148,34 @@ def bare_llama():
     return llama().model
 
 
+def mixtral():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return MixtralForCausalLM(MixtralConfig(vocab_size=37, num_key_value_heads=1, num_local_experts=11, **sizes))
+
+
+def vit():
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return ViTForImageClassification(ViTConfig(image_size=4, patch_size=2, **sizes))
+
+
+def wrapped(make):
+    return nn.ModuleDict({"inner": make()})
+
+
+@pytest.mark.parametrize("make", [mixtral, vit])
+def test_tensors_that_transformers_renames_or_fuses_on_loading_are_found(ranks, tmp_path, make):
+    model = built(make, seed=7)
+    model.save_pretrained(tmp_path)
+    save_model(model, tmp_path / "as_in_memory.safetensors")
+    assert_identical(ranks(2).run(filled, make, (2,), tmp_path / "as_in_memory.safetensors")[1], tensors_of(model))
+    values = ranks(2).run(filled, partial(wrapped, make), (2,), tmp_path)[1]
+    assert_identical(values, tensors_of(nn.ModuleDict({"inner": model})))
+
+
 def with_a_new_head(path):
     model = built(device="meta")
     model.narrow = built(seed=dist.get_rank()).narrow
