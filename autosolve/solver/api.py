@@ -19,7 +19,8 @@ from autosolve.solver.network import Network
 from autosolve.solver.problem import Problem, Solution
 from autosolve.solver.reductions import drop_impossible, shrink
 from autosolve.solver.relaxation import Relaxation
-from autosolve.solver.search import Finisher, search
+from autosolve.solver.search import Search
+from autosolve.solver.finisher import Finisher
 
 # The first answer is worth this long even if the deadline is nearer.
 _GRACE = 0.4
@@ -51,7 +52,7 @@ def solve(
         statistics.update(graph.sizes())
         shrink(graph, clock)
         if graph.costs:
-            search(graph, best, finisher, clock)
+            Search(best, finisher, clock).run(graph)
         else:
             best.offer(graph.expand(np.zeros(0, np.int64)))
             best.prove(math.inf)
@@ -84,9 +85,7 @@ def descend(problem: Problem, start: Sequence[int] | None = None) -> Solution:
                 best.prove(graph.constant)
                 continue
             relaxation = Relaxation(graph, {}, best, clock)
-            for _ in range(12):
-                if not relaxation.step(3):
-                    break
+            relaxation.run(48, 0.1)
             best.prove(relaxation.bound)
             if not best.done:
                 relaxation.round()

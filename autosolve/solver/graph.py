@@ -28,7 +28,8 @@ class Graph:
 
     `labels[n]` are the original indices of the choices that are left. `links[a][b]` has a row for each choice of a,
     and `messages[a][b]` is the share of that link's cost that message passing last moved to a. A load's bytes are
-    `base[load]` plus `loads[n][load]`. Nodes in `touched` changed since the reductions last saw them.
+    `base[load]` plus `loads[n][load]`, which is at most `extra[load]`. Nodes in `touched` changed since the
+    reductions last saw them.
     """
 
     def __init__(self, problem: Problem, spans: Spans | None = None) -> None:
@@ -46,13 +47,14 @@ class Graph:
             self.link(edge.first, edge.second, np.asarray(edge.costs, np.float64))
         self.limit = allowance(problem.limit)
         self.spans = spans or Spans.of(())
-        self.base = np.zeros(self.spans.load_count)
+        self.base, self.extra = np.zeros((2, self.spans.load_count))
         for index, load in enumerate(problem.loads if spans else ()):
             self._hold(load.node, index, np.asarray(load.bytes, np.float64))
 
     def copy(self) -> "Graph":
         twin = copy.copy(self)
-        twin.costs, twin.labels, twin.base = dict(self.costs), dict(self.labels), self.base.copy()
+        twin.costs, twin.labels = dict(self.costs), dict(self.labels)
+        twin.base, twin.extra = self.base.copy(), self.extra.copy()
         twin.links = {node: dict(links) for node, links in self.links.items()}
         twin.messages = {node: dict(messages) for node, messages in self.messages.items()}
         twin.loads = {node: dict(loads) for node, loads in self.loads.items()}
@@ -175,9 +177,10 @@ class Graph:
         return picks
 
     def _hold(self, node: int, load: int, sizes: Floats) -> None:
-        least = sizes.min()
+        least, most = sizes[sizes.argmin()], sizes[sizes.argmax()]
         self.base[load] += least
-        if sizes.max() > least:
+        self.extra[load] = most - least
+        if most > least:
             self.loads[node][load] = sizes - least
 
     def _tell(self, node: int, other: int, message: Floats) -> None:

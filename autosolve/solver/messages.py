@@ -4,12 +4,10 @@ Messages move cost between a link and its two nodes without changing the cost of
 has a negative cost, so the nodes' minima add up to a bound, converged or not.
 """
 
-from collections import deque
-
 import numpy as np
 
 from autosolve.solver.clock import Clock
-from autosolve.solver.memory import join
+from autosolve.solver.memory import starts_of
 from autosolve.solver.network import Network
 from autosolve.solver.problem import Floats, Ints
 
@@ -20,33 +18,46 @@ _Arc = tuple[int, Floats, Floats, Floats]
 class Messages:
     def __init__(self, network: Network, clock: Clock) -> None:
         self._network, self._clock = network, clock
-        self._inboxes: list[Floats] = []
-        into: dict[tuple[int, int], Floats] = {}
-        for a, (node, links) in enumerate(zip(network.nodes, network.links)):
-            # The last row holds the node's own costs, so that one sum gives its belief.
-            inbox = np.zeros((len(links) + 1, len(network.graph.costs[node])))
+        # A node's inbox has a row for each link, and a last one for its own costs, so that one sum gives its belief.
+        shapes = [(len(links) + 1, len(costs)) for links, costs in zip(network.links, network.graph.costs.values())]
+        starts = starts_of([rows * choices for rows, choices in shapes]).tolist()
+        self._flat = np.zeros(starts[-1])
+        self._inboxes = [self._flat[at:end].reshape(shape) for at, end, shape in zip(starts, starts[1:], shapes)]
+        self.into: dict[tuple[int, int], Floats] = {}
+        into = self.into
+        for a, (node, links, inbox) in enumerate(zip(network.nodes, network.links, self._inboxes)):
             known = network.graph.messages[node]
             for message, (b, _) in zip(inbox, links):
                 message[:] = known.get(network.nodes[b], 0.0)
                 into[a, b] = message
-            self._inboxes.append(inbox)
         self._arcs = [[(b, pairs, into[a, b], into[b, a]) for b, pairs in arcs] for a, arcs in enumerate(network.links)]
         self._later = [[arc for arc in arcs if arc[0] > a] for a, arcs in enumerate(self._arcs)]
         self._earlier = [[arc for arc in arcs if arc[0] < a] for a, arcs in enumerate(self._arcs)]
         self._shares = [1 / max(len(later), len(earlier), 1) for later, earlier in zip(self._later, self._earlier)]
-        self._constant = 0.0
+        self.set_prices(np.zeros(len(network.room)))
 
     def set_prices(self, prices: Floats) -> None:
         network = self._network
-        for inbox, costs in zip(self._inboxes, network.priced(prices)):
+        self.prices, self.costs = prices, network.priced(prices)
+        for inbox, costs in zip(self._inboxes, self.costs):
             inbox[-1] = costs
-        self._constant = network.graph.constant - float(prices @ network.room)
+        # High prices cancel against the costs that pay them, so their rounding error comes off the bound.
+        self.constant = network.graph.constant - float(prices @ network.room) * (1 + 1e-13)
+        self._previous, self._bound, self._rises = self._flat.copy(), -np.inf, 0
 
     def sweep(self) -> float:
-        """Pass messages forward and back, and return the bound."""
+        """Pass messages forward and back, and return the bound.
+
+        While the bound rises, the messages first go on in the direction of their last change (Nesterov's momentum),
+        which takes about a fifth of the sweeps.
+        """
+        change, self._previous = self._flat - self._previous, self._flat.copy()
+        self._flat += min(0.9, max(self._rises - 1, 0) / (self._rises + 2)) * change
         order = range(len(self._inboxes))
         self._pass(order, self._later)
-        return self._constant + self._pass(order[::-1], self._earlier)
+        bound = self.constant + self._pass(order[::-1], self._earlier)
+        self._bound, self._rises = bound, self._rises + 1 if bound >= self._bound else 0
+        return bound
 
     def _pass(self, order: range, targets: list[list[_Arc]]) -> float:
         total, least, check = 0.0, np.minimum.reduce, self._clock.check
@@ -82,59 +93,3 @@ class Messages:
         nodes = self._network.nodes
         for node, arcs in zip(nodes, self._arcs):
             self._network.graph.messages[node] = {nodes[other]: inward.copy() for other, _, inward, _ in arcs}
-
-    def floors(self) -> tuple[Floats, list[Floats]]:
-        """For each choice (flat) and each pair of each edge, a bound on the solutions that use it.
-
-        Links outside a spanning forest give their cost to their nodes as far as they can, and the forest is then
-        solved exactly. That gathers the reduced costs that message passing spreads thinly over many nodes.
-        """
-        parents = self._forest()
-        beliefs = [inbox[-1].copy() for inbox in self._inboxes]
-        rests: dict[tuple[int, int], Floats] = {}
-        for a, arcs in enumerate(self._earlier):
-            self._clock.check()
-            for b, pairs, _, outward in arcs:
-                if parents[a] != b and parents[b] != a:
-                    rest = pairs - outward
-                    to_a = rest.min(axis=1)
-                    beliefs[a] += to_a
-                    beliefs[b] += outward
-                    rests[b, a] = (rest - to_a[:, None]).T
-        links = [dict(links) for links in self._network.links]
-        upward: dict[int, Floats] = {}
-        bound = self._constant
-        for node, parent in reversed(parents.items()):
-            self._clock.check()
-            if parent < 0:
-                bound += beliefs[node].min()
-            else:
-                upward[node] = (links[node][parent] + beliefs[node][:, None]).min(axis=0)
-                beliefs[parent] += upward[node]
-        pair_floors: dict[tuple[int, int], Floats] = {}
-        for node, parent in parents.items():
-            self._clock.check()
-            if parent < 0:
-                beliefs[node] += bound - beliefs[node].min()
-            else:
-                joint = links[node][parent] + beliefs[node][:, None] + (beliefs[parent] - upward[node])
-                pair_floors[node, parent], pair_floors[parent, node] = joint, joint.T
-                beliefs[node] = joint.min(axis=1)
-        for (a, b), rest in rests.items():
-            self._clock.check()
-            pair_floors[a, b] = rest + np.maximum(beliefs[a][:, None], beliefs[b])
-        return join(beliefs), [pair_floors[a, b] for a, b, _ in self._network.edges]
-
-    def _forest(self) -> dict[int, int]:
-        """The parent of each node (-1 for a root), parents first."""
-        parents: dict[int, int] = {}
-        for root in range(len(self._arcs)):
-            queue = deque([] if root in parents else [root])
-            parents.setdefault(root, -1)
-            while queue:
-                node = queue.popleft()
-                for other, *_ in self._arcs[node]:
-                    if other not in parents:
-                        parents[other] = node
-                        queue.append(other)
-        return parents

@@ -17,6 +17,9 @@ class Column(NamedTuple):
     cost: float
     excess: Floats
 
+    def priced(self, prices: Floats) -> float:
+        return self.cost + float(prices @ self.excess)
+
 
 class Market:
     """A price stays under its cap, which grows while it binds. `value` is the cost of a mixture that fits, or inf."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from autosolve.solver.clock import Clock
 from autosolve.solver.graph import Empty, Graph
-from autosolve.solver.problem import Floats, Ints
+from autosolve.solver.oversized import drop_oversized, drop_slack_rows, forbid_oversized_pairs
 
 # Cubic steps wait until pruning has made them this small, in additions.
 ELIMINATION_WORK = 600_000
@@ -14,17 +14,24 @@ DOMINANCE_WORK = 30_000
 def shrink(graph: Graph, clock: Clock) -> None:
     """Apply every reduction until none applies. Every choice that is left has an allowed partner on each link."""
     with clock.phase("reduce"):
-        while True:
-            drop_oversized(graph, clock)
-            drop_slack_rows(graph)
-            if not graph.touched:
-                break
-            while graph.touched:
-                for node in sorted(graph.touched):
-                    clock.check()
-                    _shrink_node(graph, node)
-        if graph.constant == np.inf:
-            raise Empty
+        _settle(graph, clock)
+        forbid_oversized_pairs(graph, clock)
+        if graph.touched:
+            _settle(graph, clock)
+    if graph.constant == np.inf:
+        raise Empty
+
+
+def _settle(graph: Graph, clock: Clock) -> None:
+    while True:
+        drop_oversized(graph, clock)
+        drop_slack_rows(graph)
+        if not graph.touched:
+            return
+        while graph.touched:
+            for node in sorted(graph.touched):
+                clock.check()
+                _shrink_node(graph, node)
 
 
 def _shrink_node(graph: Graph, node: int) -> None:
@@ -106,47 +113,3 @@ def find_leader(graph: Graph, node: int) -> int | None:
         if np.count_nonzero(matrix[:, 0] < np.inf) <= 1 and (matrix < np.inf).sum(axis=0).max() <= 1:
             return other
     return None
-
-
-def _largest(graph: Graph) -> Floats:
-    sizes = np.zeros(graph.spans.load_count)
-    for loads in graph.loads.values():
-        for load, extra in loads.items():
-            sizes[load] = extra.max()
-    return sizes
-
-
-def drop_slack_rows(graph: Graph) -> None:
-    """Forget the rows that fit even with every load at its largest."""
-    if graph.spans.load_count:
-        graph.keep_rows(np.flatnonzero(graph.spans.profile(_largest(graph)) > graph.room()))
-
-
-def drop_oversized(graph: Graph, clock: Clock) -> None:
-    """Drop the choices that do not fit even with every other node at its smallest."""
-    room, spans = graph.room(), graph.spans
-    if not len(room):
-        return
-    tightest = room.min()
-    if tightest < 0:
-        raise Empty
-    first = np.searchsorted(spans.owner, np.arange(spans.load_count + 1))
-    most = (_largest(graph) * np.diff(first)).tolist()
-    room = np.append(room, np.inf)
-    for node, loads in graph.loads.items():
-        if sum(most[load] for load in loads) > tightest:
-            clock.check()
-            own = [np.arange(first[load], first[load + 1]) for load in loads]
-            sizes = np.repeat(list(loads.values()), [len(indices) for indices in own], axis=0)
-            indices = np.concatenate(own)
-            graph.keep(node, _fitting(sizes, spans.start[indices], spans.end[indices], room))
-
-
-def _fitting(sizes: Floats, start: Ints, end: Ints, room: Floats) -> np.ndarray:
-    """Which choices fit, given their bytes in each of one node's spans."""
-    cuts = np.unique(np.concatenate([start, end]))
-    change = np.zeros((len(cuts), sizes.shape[1]))
-    np.add.at(change, cuts.searchsorted(start), sizes)
-    np.subtract.at(change, cuts.searchsorted(end), sizes)
-    least_room = np.minimum.reduceat(room[: cuts[-1] + 1], cuts)
-    return (change.cumsum(axis=0) <= least_room[:, None])[:-1].all(axis=0)

@@ -1,10 +1,13 @@
 """One graph's Lagrangian relaxation: a bound, prices on memory, and the solutions met on the way."""
 
 import math
+import os
+from collections.abc import Callable
 
 import numpy as np
 
 from autosolve.solver.clock import Clock
+from autosolve.solver.floors import Floors
 from autosolve.solver.graph import Graph
 from autosolve.solver.incumbent import Incumbent
 from autosolve.solver.local_search import LocalSearch
@@ -12,6 +15,9 @@ from autosolve.solver.messages import Messages
 from autosolve.solver.network import Network
 from autosolve.solver.prices import Column, Market
 from autosolve.solver.problem import Floats, Ints
+
+# Sweeps between two decodings.
+_BATCH = 4
 
 
 class Relaxation:
@@ -24,38 +30,78 @@ class Relaxation:
         self.local = LocalSearch(self.network, clock)
         self.market = Market(np.array([prices.get(time, 0.0) for time in graph.spans.times.tolist()]))
         self.prices = self.market.prices
-        self.bound = self.latest = -math.inf
-        self._cheapest = math.inf
+        self.bound = -math.inf
+        self.sweeps = 0
+        self._report: Callable[[float], None] | None = None
 
     def prices_by_time(self) -> dict[int, float]:
         rows = np.flatnonzero(self.prices)
         return dict(zip(self.graph.spans.times[rows].tolist(), self.prices[rows].tolist()))
 
-    def sweep(self, prices: Floats, most: int) -> None:
-        """Pass messages at these prices until the bound stalls."""
-        with self._clock.phase("bound"):
-            self.messages.set_prices(prices)
-            previous = -math.inf
-            for _ in range(most):
-                self.latest = self.messages.sweep()
-                if self.latest > self.bound:
-                    self.bound, self.prices = self.latest, prices
-                missing = min(self._best.cutoff - self.latest, abs(self.latest))
-                if missing <= 0 or self.latest - previous <= 0.02 * missing:
-                    break
-                previous = self.latest
+    def run(self, sweeps: int, accuracy: float, report: Callable[[float], None] | None = None) -> None:
+        """Raise the bound until it is within `accuracy` of its limit, as a share of the way to the cutoff."""
+        market, self._report = self.market, report
+        end = self.sweeps + sweeps
+        while self.sweeps < end and self.bound < self._best.cutoff:
+            prices, before = market.prices, self.bound
+            self._visit(prices, end, accuracy)
+            with self._clock.phase("bound"):
+                market.settle(self.typical())
+            tolerance = accuracy * self._missing()
+            if market.value - self.bound <= tolerance:
+                break
+            if np.allclose(prices, market.prices, rtol=1e-2, atol=0) and self.bound - before <= tolerance / 10:
+                break
 
-    def visit(self, prices: Floats, sweeps: int) -> None:
-        """Bound at these prices, and add their best solution to the market."""
-        self.sweep(prices, sweeps)
+    def _missing(self) -> float:
+        return min(self._best.cutoff - self.bound, 0.05 * self.typical())
+
+    def _visit(self, prices: Floats, end: int, accuracy: float) -> None:
+        """Pass messages at these prices until they yield a solution that is news to the market, or stall."""
+        self.messages.set_prices(prices)
+        known = min((column.priced(prices) for column in self.market.columns), default=math.inf)
+        found, latest = None, -math.inf
+        while True:
+            previous, latest = latest, self._sweep(prices, _BATCH)
+            column = self._decode(prices, latest)
+            found = column if found is None or column.priced(prices) < found.priced(prices) else found
+            unsure = min(found.priced(prices), known) - latest
+            tolerance = accuracy * self._missing()
+            if unsure <= max(tolerance / 2, 0.5 * min(known - latest, 0.1 * self.typical())):
+                break
+            if self.sweeps >= end or self.bound >= self._best.cutoff or latest - previous <= tolerance / 20:
+                break
+        if found.cost == math.inf:
+            found = found._replace(cost=latest - float(prices @ found.excess))
+        self.market.add(found)
+        if os.environ.get("D"): print("     ", self.sweeps, f"{latest:.6g} {found.priced(prices):.6g} {known:.6g} ub {self._best.cost:.6g}", np.count_nonzero(prices), np.count_nonzero(self.market.caps), (found.excess>0).sum())
+
+    def _sweep(self, prices: Floats, count: int) -> float:
+        with self._clock.phase("bound"):
+            for _ in range(count):
+                self.sweeps += 1
+                latest = self.messages.sweep()
+                if latest > self.bound:
+                    self.bound, self.prices = latest, prices
+                    if self._report:
+                        self._report(latest)
+        return latest
+
+    def _decode(self, prices: Floats, bound: float) -> Column:
         with self._clock.phase("heuristics"):
-            picks = self.messages.decode()
-            column = self.consider(picks)
-            if column.cost + prices @ column.excess > self.latest + 1e-4 * abs(self.latest):
-                column = self.consider(self.local.polish(picks, prices))
-            if column.cost == math.inf:
-                column = column._replace(cost=self.latest - float(prices @ column.excess))
-            self.market.add(column)
+            column = self.consider(self.messages.decode())
+            if column.priced(prices) > bound + 1e-3 * abs(bound):
+                column = self.consider(self.local.polish(column.picks, prices))
+        return column
+
+    def floors(self) -> Floors:
+        """The reduced costs at the best prices. The messages stay in the graph for whatever is made from it."""
+        with self._clock.phase("bound"):
+            if self.messages.prices is not self.prices:
+                self.messages.set_prices(self.prices)
+                self._sweep(self.prices, 2 * _BATCH)
+            self.messages.save()
+            return Floors(self.network, self.messages, self._clock)
 
     def consider(self, picks: Ints) -> Column:
         column = Column(picks, self.network.cost(picks), self.network.excess(picks))
@@ -63,20 +109,6 @@ class Relaxation:
         if column.cost < best.cost and (best.cost == math.inf or column.excess.max(initial=0.0) <= 0):
             best.offer(self.graph.expand(picks))
         return column
-
-    def step(self, sweeps: int) -> bool:
-        """One round of pricing. Returns whether more rounds could raise the bound by much."""
-        before, market = self.bound, self.market
-        prices = market.prices
-        self.visit(prices, sweeps)
-        if self.bound >= self._best.cutoff:
-            return False
-        with self._clock.phase("bound"):
-            market.settle(self.typical())
-        missing = min(self._best.cutoff - self.bound, abs(self.bound))
-        if market.value - self.bound <= 0.1 * missing:
-            return False
-        return not np.allclose(prices, market.prices, rtol=1e-2, atol=0) or self.bound - before > 0.02 * missing
 
     def typical(self) -> float:
         """The size of a good solution's cost."""

@@ -3,104 +3,126 @@
 import heapq
 import itertools
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from autosolve.solver.backend import SolverFailed
 from autosolve.solver.clock import Clock
+from autosolve.solver.finisher import Finisher
+from autosolve.solver.floors import Floors
 from autosolve.solver.graph import Empty, Graph
-from autosolve.solver.ilp import Program
 from autosolve.solver.incumbent import Incumbent
-from autosolve.solver.memory import join, worst_rows
-from autosolve.solver.network import Network
-from autosolve.solver.problem import Floats
+from autosolve.solver.problem import Ints
 from autosolve.solver.reductions import shrink
 from autosolve.solver.relaxation import Relaxation
 
+ILP_PAIRS = int(os.environ.get("PAIRS", 5000))
 
-class Finisher:
-    """Solves graphs with the ILP solver, adding memory rows only when they are violated."""
 
-    def __init__(self, solver: str, clock: Clock) -> None:
-        self.solver, self._clock = solver, clock
-        self.pairs = self.calls = 0
-        self.failure: SolverFailed | None = None
-        self.times: set[int] = set()
+@dataclass(order=True)
+class _Branch:
+    bound: float
+    number: int
+    graph: Graph = field(compare=False)
+    prices: dict[int, float] = field(compare=False)
+    depth: int = field(compare=False)
 
-    def solve(self, graph: Graph, best: Incumbent, typical: float, *, reduce: bool = True, nodes: int | None = None) -> tuple[float, bool]:
-        """Offer the graph's optimum to `best`. Returns a bound for the graph, and whether the search finished."""
-        bound = -math.inf
-        try:
-            while True:
-                part = graph.copy()
-                part.keep_rows(np.flatnonzero(np.isin(graph.spans.times, list(self.times))))
-                if reduce:
-                    shrink(part, self._clock)
-                choices, reached, finished = self._solve_rows(part, best, typical, nodes)
-                bound = max(bound, reached)
-                if choices is None:
-                    return bound, finished
-                best.offer(choices)
-                rows = worst_rows(best.usage.profile(choices) - best.limit, 32)
-                fresh = set(best.usage.spans.times[rows].tolist()) - self.times
-                if not len(rows) or bound >= best.cutoff:
-                    return bound, finished or bound >= best.cutoff
-                if not fresh or self._clock.left() <= 0:
-                    return bound, False
-                self.times |= fresh
-        except Empty:
-            return math.inf, True
-        except SolverFailed as failure:
-            self.failure = failure
-            return bound, False
 
-    def _solve_rows(self, graph: Graph, best: Incumbent, typical: float, nodes: int | None) -> tuple[np.ndarray | None, float, bool]:
+class Search:
+    def __init__(self, best: Incumbent, finisher: Finisher, clock: Clock) -> None:
+        self._best, self._finisher, self._clock = best, finisher, clock
+        self._open: list[_Branch] = []
+        self._numbers = itertools.count()
+        # The lowest bound of all that was set aside.
+        self._closed = math.inf
+        self._explored = 0
+
+    def run(self, graph: Graph) -> None:
+        self._push(self._best.bound, graph, {}, 0)
+        while self._open and not self._best.done:
+            branch = heapq.heappop(self._open)
+            try:
+                self._explore(branch)
+            except Empty:
+                pass
+            self._prove(math.inf)
+
+    def _push(self, bound: float, graph: Graph, prices: dict[int, float], depth: int) -> None:
+        heapq.heappush(self._open, _Branch(bound, next(self._numbers), graph, prices, depth))
+
+    def _prove(self, current: float) -> None:
+        """`current` bounds the branch in hand."""
+        self._best.prove(min(current, self._closed, self._open[0].bound if self._open else math.inf))
+
+    def _close(self, bound: float) -> None:
+        self._closed = min(self._closed, bound)
+
+    def _explore(self, branch: _Branch) -> None:
+        best, graph = self._best, branch.graph
+        shrink(graph, self._clock)
         if not graph.costs:
-            return graph.expand(np.zeros(0, np.int64)), graph.constant, True
-        network = Network(graph)
-        program = Program(network, self.solver, self._clock, typical)
-        self.pairs = max(self.pairs, program.pairs)
-        while True:
-            self.calls += 1
-            result = program.solve(best.cutoff, best.gap * best.bound * 0.5, nodes)
-            if result.picks is None:
-                return None, result.bound, result.finished
-            rows = worst_rows(network.excess(result.picks), 1)
-            if not len(rows):
-                return graph.expand(result.picks), result.bound, result.finished
-            program.exclude(result.picks, rows[0])
+            best.offer(graph.expand(np.zeros(0, np.int64)))
+            return self._close(graph.constant)
+        relaxation = Relaxation(graph, branch.prices, best, self._clock)
+        relaxation.run(60 if branch.depth else 300, 0.2 if branch.depth else 0.1, self._prove)
+        bound = max(branch.bound, relaxation.bound)
+        self._explored += 1
+        thorough = not branch.depth or self._explored % 8 == 0
+        if bound < best.cutoff and thorough:
+            relaxation.round()
+        if os.environ.get("T"): print("  node", self._explored, branch.depth, graph.sizes(), len(graph.spans.times), f"{branch.bound:.6g} -> {bound:.6g} {relaxation.market.value:.6g} ub {best.cost:.6g}", relaxation.sweeps, len(relaxation.market.mixture()), round(self._clock.left(),1))
+        if bound >= best.cutoff:
+            return self._close(bound)
+        floors, prices = relaxation.floors(), relaxation.prices_by_time()
+        self._finisher.times |= set(prices)
+        threshold = floors.threshold(ILP_PAIRS, best.cutoff)
+        if (threshold >= best.cutoff or thorough) and not self._finisher.failure:
+            bound = max(bound, self._finish(relaxation, floors, threshold))
+            if os.environ.get("T"): print(f"     ilp thr {threshold:.6g} {bound:.6g} ub {best.cost:.6g}", self._finisher.calls, len(self._finisher.times), round(self._clock.left(),1))
+            if bound >= best.cutoff:
+                return self._close(bound)
+            self._prove(bound)
+        self._close(floors.choices[floors.choices >= best.cutoff].min(initial=math.inf))
+        alive = floors.choices < best.cutoff
+        if alive.mean() < 0.7:
+            return self._push(bound, relaxation.network.restricted(alive), prices, branch.depth)
+        for side in _sides(relaxation, floors):
+            try:
+                self._push(max(bound, floors.choices[side].min()), relaxation.network.restricted(alive & side), prices, branch.depth + 1)
+            except Empty:
+                pass
 
-
-def search(graph: Graph, best: Incumbent, finisher: Finisher, clock: Clock) -> None:
-    relaxation = Relaxation(graph, {}, best, clock)
-    for _ in range(40):
-        more = relaxation.step(5)
-        best.prove(relaxation.bound)
-        if not more:
-            break
-    if best.done:
-        return
-    relaxation.round()
-    relaxation.sweep(relaxation.prices, 10)
-    best.prove(relaxation.bound)
-    floors, pair_floors = relaxation.messages.floors()
-    finisher.times |= set(relaxation.prices_by_time())
-    everything = np.sort(join([floors, *(f.ravel() for f in pair_floors)]))
-    budget = 4000
-    while not best.done and not finisher.failure:
-        threshold = min(best.cutoff, everything[budget] if budget < len(everything) else math.inf)
-        budget *= 3
-        part = graph.copy()
-        nodes = relaxation.network.nodes
-        for (a, b, matrix), floor in zip(relaxation.network.edges, pair_floors):
-            part.relink(nodes[a], nodes[b], np.where(floor <= threshold, matrix, np.inf))
+    def _finish(self, relaxation: Relaxation, floors: Floors, threshold: float) -> float:
+        also = []
+        if threshold < self._best.cutoff:
+            also = [column.picks for _, column in relaxation.market.mixture()]
+            if self._best.choices is not None:
+                own = relaxation.graph.project(self._best.choices)
+                also.append(np.where(own < 0, also[0], own))
         try:
-            for node, floor in zip(nodes, relaxation.network.split(floors)):
-                part.keep(node, floor <= threshold)
-            bound, _ = finisher.solve(part, best, relaxation.typical())
+            graph, rest = floors.under(threshold, also)
         except Empty:
-            bound = math.inf
-        best.prove(min(bound, threshold))
-        if threshold == math.inf:
-            return
+            return threshold
+        bound, _ = self._finisher.solve(graph, self._best, relaxation.typical(), nodes=200)
+        return min(bound, rest)
+
+
+def _sides(relaxation: Relaxation, floors: Floors) -> list[np.ndarray]:
+    """Two flat masks that split one node's choices: by bytes, at the node that the market's mixture blurs most."""
+    network = relaxation.network
+    weights, columns = zip(*relaxation.market.mixture())
+    charges = network.usage.charges(relaxation.prices)
+    paid = np.array([charges[network.offsets[:-1] + column.picks] for column in columns])
+    mean = np.array(weights) @ paid
+    spread = np.where(np.ptp(paid, axis=0) > 0, np.array(weights) @ np.abs(paid - mean), 0)
+    node = int(spread.argmax())
+    own = network.split(charges)[node]
+    left = own <= mean[node]
+    if not spread[node] > 0 or left.all() or not left.any():
+        ranked = network.split(floors.choices)
+        node = int(np.argmax([len(links) + 0.0 for links in network.links]))
+        left = np.arange(len(ranked[node])) == ranked[node].argmin()
+    sides = np.ones((2, len(charges)), bool)
+    sides[:, network.offsets[node] : network.offsets[node + 1]] = left, ~left
+    return list(sides)
