@@ -1,0 +1,197 @@
+"""Trains a parallel model beside a plain copy, on running ranks, and measures how far they differ."""
+
+import copy
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+import autosolve
+from autosolve.cli.subjects import Example, Subject
+from autosolve.errors import InputError
+from autosolve.runtime.world import broadcast, gather, start, together
+from autosolve.trees import tensors_in
+from costmodels.units import format_bytes
+
+# The relative error allowed, by the coarsest dtype in use. A missing or doubled reduction gives 0.5 or more.
+# Models often take softmax and norms in fp32 whatever their dtype, which limits fp64.
+TOLERANCES = ((torch.bfloat16, 1e-1), (torch.float16, 3e-2), (torch.float32, 1e-3), (torch.float64, 1e-5))
+LOSS_SCALE = 1024.0  # keeps fp16 gradients from underflowing
+
+
+def compare(subject: Subject, options: dict[str, Any], steps: int) -> dict[str, Any] | None:
+    """Collective. Rank 0 holds the plain copy and returns the result.
+
+    The copy takes the parallel model's weights after every step, so that rounding does not build up into drift.
+    """
+    start()
+    trains = options.get("optimizer", "adamw") is not None
+    reference = None
+    with together("building the model"):
+        model, args, kwargs = _prepare(subject, trains)
+        if dist.get_rank() == 0:
+            reference = copy.deepcopy(model)
+    args, kwargs = broadcast((args, kwargs))
+    model = autosolve.parallelize(model, args, kwargs, **options)
+    plan = autosolve.plan_of(model)
+
+    dtypes = {parameter.dtype for parameter in model.parameters()}
+    dtypes.add({"bf16": torch.bfloat16, "fp16": torch.float16}.get(options.get("precision", ""), torch.float64))
+    dtype, tolerance = next(pair for pair in TOLERANCES if pair[0] in dtypes)
+    scale = LOSS_SCALE if dtype == torch.float16 else 1.0
+    optimizer = _optimizer(options.get("optimizer", "adamw"), model) if trains else None
+    rows = []
+    for _ in range(steps):
+        loss = _step(model, args, kwargs, trains, scale)
+        with together("running the plain model"):
+            expected = None if reference is None else _plain_step(reference, args, kwargs, trains, scale)
+        rows.append(_measure(model, loss, reference, expected))
+        if optimizer is not None:
+            optimizer.step()
+            _follow(model, reference)
+    if reference is None:
+        return None
+
+    sizes = list(plan.mesh.values())
+    layouts = [plan.placements[name] for name, _ in model.named_parameters()]
+    split = sum(any(place.is_shard() and size > 1 for place, size in zip(layout, sizes)) for layout in layouts)
+    return {
+        "passed": all(row["error"] is not None and row["error"] <= tolerance for row in rows),
+        "mesh": dict(plan.mesh),
+        "parameters": len(layouts),
+        "split_parameters": split,
+        "collectives": len(plan.collectives),
+        "gradients": trains,
+        "dtype": str(dtype).removeprefix("torch."),
+        "tolerance": tolerance,
+        "steps": rows,
+    }
+
+
+def _prepare(subject: Subject, trains: bool) -> Example:
+    """A real model with its dropout off."""
+    if not subject.is_function:
+        _check_room(subject)
+    torch.manual_seed(0)
+    example = model, args, kwargs = subject.build("cpu")
+    if any(
+        tensor.device.type != "cpu"
+        for tensor in (*model.parameters(), *model.buffers(), *tensors_in((args, kwargs)).values())
+    ):
+        raise InputError(f"verify needs real values: make {subject.name} build its model and inputs on the CPU.")
+    if trains and not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError(f"{subject.name} has no parameter to train. Add --optimizer none.")
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and "drop" in (type(module).__name__.lower() if name == "p" else name):
+                setattr(module, name, 0.0)
+    return example
+
+
+def _check_room(subject: Subject) -> None:
+    weights = sum(parameter.nbytes for parameter in subject.build("meta").model.parameters())
+    copies = (
+        subject.devices + 6
+    )  # one a rank at the start; gradients, optimizer state, and the plain model with its own
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if copies * weights > memory:
+        raise InputError(
+            f"Verifying {subject.name} takes {copies} times its {format_bytes(weights)} of weights, and this machine "
+            f"has {format_bytes(memory)}. Shrink it, as with --set layers=2 --set hidden=512 --set vocab=1000."
+        )
+
+
+def _optimizer(name: str, model: nn.Module) -> torch.optim.Optimizer:
+    if name in ("sgd", "momentum"):
+        return torch.optim.SGD(model.parameters(), lr=1e-2, momentum=0.9 if name == "momentum" else 0.0)
+    # Adam's usual epsilon is 0 in fp16.
+    eps = 1e-4 if any(parameter.dtype == torch.float16 for parameter in model.parameters()) else 1e-8
+    return (torch.optim.Adam if name == "adam" else torch.optim.AdamW)(model.parameters(), lr=1e-3, eps=eps)
+
+
+def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool, scale: float) -> Tensor:
+    model.zero_grad()
+    with torch.set_grad_enabled(trains):
+        loss = _loss_of(model(*args, **kwargs))
+    if trains:
+        (loss * scale).backward()
+        for parameter in model.parameters():
+            if parameter.grad is not None and scale != 1:
+                parameter.grad /= scale
+    return loss.detach()
+
+
+def _plain_step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool, scale: float) -> Tensor:
+    state = torch.get_rng_state()
+    loss = _step(model, args, kwargs, trains, scale)
+    if not torch.equal(state, torch.get_rng_state()):
+        with torch.no_grad():  # some models draw and then ignore the draw, as for a layer drop of 0
+            again = _loss_of(copy.deepcopy(model)(*args, **kwargs))
+        if not torch.allclose(again, loss, rtol=1e-6, atol=0):
+            raise InputError(
+                "The model is random even with its dropout rates at 0, so it cannot be compared. "
+                "Return it in eval() mode, or turn its randomness off."
+            )
+    return loss
+
+
+def _loss_of(output: Any) -> Tensor:
+    """The model's loss or, if it has none, the squared distance of its outputs from fixed random targets."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if isinstance(loss, Tensor) and (loss is not output or loss.ndim == 0):
+        return loss.mean()
+    generator = torch.Generator().manual_seed(0)
+    outputs = [tensor for tensor in tensors_in(output).values() if tensor.is_floating_point() and tensor.numel()]
+    if not outputs:
+        raise InputError("The model returns no floating-point tensor, so there is nothing to compare. Return a loss.")
+    return torch.stack([(out - torch.randn(out.shape, generator=generator)).square().mean() for out in outputs]).sum()
+
+
+def _measure(model: nn.Module, loss: Tensor, reference: nn.Module | None, expected: Tensor | None) -> dict[str, Any]:
+    """The largest relative error on any rank, since replicas may differ. Collective."""
+    wanted = broadcast(None if reference is None or expected is None else _compared(reference, expected))
+    assert wanted is not None
+    gradients = [value for name, value in wanted.items() if name.endswith(".grad")]
+    # A gradient that is zero but for rounding, like that of attention's key bias, is judged on the others' scale.
+    typical = math.sqrt(sum(_norm(g) ** 2 for g in gradients) / max(sum(g.numel() for g in gradients), 1))
+    found, errors = _compared(model, loss), {}
+    for name in wanted | found:
+        value = _whole(found[name]) if name in found else torch.zeros_like(wanted[name])
+        truth = wanted[name] if name in wanted else torch.zeros_like(value)
+        floor = 1e-2 * (typical if name.endswith(".grad") else 1.0) * math.sqrt(truth.numel())
+        difference = _norm(torch.where(value == truth, 0, _wide(value) - _wide(truth)))  # masks hold infinities
+        error = difference and difference / max(_norm(truth.nan_to_num(0, 0, 0)), floor, 1e-300)
+        errors[name] = error if math.isfinite(error) else math.inf
+    error, worst = max(gather(max((error, name) for name, error in errors.items())))
+    numbers = {"loss": loss.item(), "expected_loss": wanted["loss"].item(), "error": error}
+    return {key: value if math.isfinite(value) else None for key, value in numbers.items()} | {"worst": worst}
+
+
+def _compared(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
+    gradients = {f"{name}.grad": p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return dict(model.named_buffers()) | gradients | {"loss": loss}
+
+
+@torch.no_grad()
+def _follow(model: nn.Module, reference: nn.Module | None) -> None:
+    for name, parameter in model.named_parameters():
+        value = _whole(parameter)
+        if reference is not None:
+            reference.get_parameter(name).copy_(value)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(_wide(tensor)))

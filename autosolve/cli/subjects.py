@@ -1,0 +1,121 @@
+"""Turns the command line's MODEL into a module and its example inputs."""
+
+import importlib.util
+import inspect
+import re
+import sys
+import traceback
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from autosolve.cli import hugging_face
+from autosolve.errors import AutosolveError, InputError
+from autosolve.models import PRESETS, Decoder, preset
+
+DEFAULT_SEQ = 1024
+MAX_LAYERS = 4096
+
+
+class Example(NamedTuple):
+    model: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What the flags say about the model."""
+
+    name: str
+    changes: dict[str, Any]
+    batch: int | None
+    seq: int | None
+    devices: int
+
+    @classmethod
+    def of(cls, flags: Namespace, devices: int) -> "Subject":
+        return cls(flags.model, dict(flags.set), flags.batch, flags.seq, devices)
+
+    @property
+    def is_function(self) -> bool:
+        return bool(re.search(r"\.py(:\w*)?$", self.name))
+
+    def build(self, device: str) -> Example:
+        """The model with random weights and inputs on `device`. A user's function chooses its own device."""
+        if self.is_function:
+            return self._from_function()
+        for field, value in self.changes.items():
+            if field.endswith(("layers", "layer")) and isinstance(value, int) and value > MAX_LAYERS:
+                raise InputError(f"--set {field}={value} is past the limit of {MAX_LAYERS} layers.")
+        batch = self.batch or self.devices
+        if self.name.lower() in PRESETS:
+            config, seq = preset(self.name.lower(), **self.changes), self.seq or DEFAULT_SEQ
+            if "positions" not in self.changes:
+                config = replace(config, positions=max(config.positions, seq))
+            with torch.device(device):
+                ids = torch.randint(config.vocab, (batch, seq))
+                return Example(Decoder(config), (ids,), {"labels": ids})
+        # The hub has no models without an owner, bar a few old ones, so such a name is probably a slip.
+        nearest = [] if "/" in self.name else get_close_matches(self.name.lower(), PRESETS, cutoff=0.85)
+        if nearest and not Path(self.name).exists():
+            raise InputError(
+                f"There is no built-in model {self.name!r}. Try {', '.join(nearest)}, or a Hugging Face name with "
+                "its owner, as in openai-community/gpt2."
+            )
+        model, kwargs = hugging_face.build(self.name, self.changes, batch, self.seq, DEFAULT_SEQ, device)
+        return Example(model, (), kwargs)
+
+    def _from_function(self) -> Example:
+        file, _, name = self.name.rpartition(".py")
+        path, name = Path(file + ".py").expanduser(), name.lstrip(":")
+        if not path.is_file():
+            raise InputError(f"The file {path} does not exist.")
+        if not name:
+            raise InputError(f"Name the function that builds the model, as in {path}:build.")
+        try:
+            module = _import_file(path)
+            function = getattr(module, name, None)
+            if not callable(function):
+                own = [n for n, f in inspect.getmembers(module, inspect.isfunction) if f.__module__ == module.__name__]
+                raise InputError(f"{path} has no function {name}. It defines: {', '.join(own) or 'none'}.")
+            keywords = {k: v for k, v in (("batch", self.batch), ("seq", self.seq)) if v is not None} | self.changes
+            try:
+                inspect.signature(function).bind(**keywords)
+            except TypeError as error:
+                raise InputError(
+                    f"{self.name} cannot be called: {error}. --batch, --seq and --set become its keyword arguments."
+                ) from None
+            result = function(**keywords)
+        except AutosolveError:
+            raise
+        except Exception as error:
+            lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if Path(f.filename) == path.resolve()]
+            where = f"{path}, line {lines[-1]}" if lines else path
+            raise InputError(f"{where}: {type(error).__name__}: {error}") from error
+        match result:
+            case (nn.Module() as model, tuple() | list() as args):
+                return Example(model, tuple(args), {})
+            case (nn.Module() as model, tuple() | list() as args, kwargs) if kwargs is None or hasattr(kwargs, "keys"):
+                return Example(model, tuple(args), dict(kwargs or {}))
+        got = ", ".join(type(part).__name__ for part in (result if isinstance(result, tuple) else [result]))
+        raise InputError(
+            f"{self.name} must return (model, args) or (model, args, kwargs), where args is a tuple, not ({got})."
+        )
+
+
+def _import_file(path: Path) -> Any:
+    """Runs the file as Python would, with its folder on the import path, but not as `__main__`."""
+    path = path.resolve()
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    spec = importlib.util.spec_from_file_location(f"autosolve_model_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # dataclasses look their module up
+    spec.loader.exec_module(module)
+    return module
