@@ -95,7 +95,9 @@ class _Capture:
         registered = {id(parameter): name for name, parameter in self.model.named_parameters()}
         for name, holder, key, tensor in held:
             if id(tensor) not in by_identity:
-                self._stand_in("parameter" if id(tensor) in registered else "buffer", registered.get(id(tensor), name), tensor)
+                self._stand_in(
+                    "parameter" if id(tensor) in registered else "buffer", registered.get(id(tensor), name), tensor
+                )
                 by_identity[id(tensor)] = recorder.sources[-1]
             holder[key] = self.stand_ins[by_identity[id(tensor)]]
             places.append((by_identity[id(tensor)], holder, key))
@@ -127,7 +129,15 @@ class _Capture:
         recorder.graph.output((list(outputs.values()), list(updates.values()), list(gradients.values())))
         template = trees.hollow(result, "output")
         return JointGraph(
-            recorder.graph, recorder.sources, template, outputs, loss, gradients, updates, module_outputs, differentiable
+            recorder.graph,
+            recorder.sources,
+            template,
+            outputs,
+            loss,
+            gradients,
+            updates,
+            module_outputs,
+            differentiable,
         )
 
     def _updates(self, places: list[tuple[Source, dict[str, Any], str]]) -> dict[Source, fx.Node]:
@@ -156,12 +166,16 @@ class _Capture:
 
     def _backward(self, roots: dict[str, torch.Tensor]) -> dict[Source, fx.Node]:
         recorder = self.recorder
-        leaves = {source: tensor for source, tensor in self.stand_ins.items() if tensor.requires_grad and tensor.is_leaf}
+        leaves = {
+            source: tensor for source, tensor in self.stand_ins.items() if tensor.requires_grad and tensor.is_leaf
+        }
         if not roots or not leaves:
             return {}
         recorder.backward = True
         tangents = [
-            torch_internals.to_functional(recorder.source("tangent", name, TensorSpec.dense(root.shape, root.dtype), root.dtype))
+            torch_internals.to_functional(
+                recorder.source("tangent", name, TensorSpec.dense(root.shape, root.dtype), root.dtype)
+            )
             for name, root in roots.items()
         ]
         gradients = torch.autograd.grad(list(roots.values()), list(leaves.values()), tangents, allow_unused=True)
@@ -171,6 +185,10 @@ class _Capture:
 def _user_frame(error: BaseException) -> tuple[str, str]:
     """The innermost place in the traceback that is neither torch's code nor ours, and its source line."""
     frames = traceback.extract_tb(error.__traceback__)
-    inner = [frame for frame in frames if not frame.filename.startswith(_NOT_USER_CODE) and "contextlib" not in frame.filename]
+    inner = [
+        frame
+        for frame in frames
+        if not frame.filename.startswith(_NOT_USER_CODE) and "contextlib" not in frame.filename
+    ]
     inner = inner or [frame for frame in frames if frame.name == "forward"]
     return (f"{inner[-1].filename}:{inner[-1].lineno}", inner[-1].line or "") if inner else ("", "")

@@ -93,7 +93,9 @@ class Recorder(DispatchMode):
                 "one of its parameters or buffers. Pass it in, or register it with the module."
             )
         if id(tensor) not in self._constants:
-            traced = self.source("constant", f"constant {len(self._constants)}", TensorSpec.of(tensor), tensor.dtype, tensor)
+            traced = self.source(
+                "constant", f"constant {len(self._constants)}", TensorSpec.of(tensor), tensor.dtype, tensor
+            )
             if known:
                 traced.node.meta["value"] = tensor
             self._constants[id(tensor)] = traced
@@ -199,7 +201,9 @@ class Recorder(DispatchMode):
         with torch_internals.without_dispatch_modes(), torch_internals.below_functionalization():
             values = [evaluate(operand.node) for operand in operands]
             leading = substitute(_replace_tensors(args, slots), values)
-            result = target(*leading, **dict(zip(kwargs, substitute(_replace_tensors([*kwargs.values()], slots), values))))
+            result = target(
+                *leading, **dict(zip(kwargs, substitute(_replace_tensors([*kwargs.values()], slots), values)))
+            )
         if isinstance(result, tuple | list):
             return [self.constant(item, known=True) for item in result]
         return self.constant(result, known=True) if isinstance(result, torch.Tensor) else result

@@ -66,6 +66,28 @@ def _view(recorder: Recorder, tensor: torch.Tensor, size: list[int], strides: An
     return recorder.record(aten.reshape.default, tensor, size)
 
 
+@rewrites(aten.unsqueeze.default)
+def _unsqueeze(recorder: Recorder, tensor: torch.Tensor, dim: int) -> Any:
+    shape = list(tensor.shape)
+    shape.insert(range(len(shape) + 1)[dim], 1)
+    return recorder.record(aten.reshape.default, tensor, shape)
+
+
+@rewrites(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _squeeze(recorder: Recorder, tensor: torch.Tensor, dim: Any = None) -> Any:
+    # A shard may have size 1 where the whole does not, so the shape is settled here.
+    every = range(max(tensor.dim(), 1))
+    picked = every if dim is None else [every[index] for index in ([dim] if isinstance(dim, int) else dim)]
+    shape = [size for index, size in enumerate(tensor.shape) if size != 1 or index not in picked]
+    return recorder.record(aten.reshape.default, tensor, shape)
+
+
+@rewrites(aten.split_with_sizes.default)
+def _split(recorder: Recorder, tensor: torch.Tensor, sizes: list[int], dim: int = 0) -> Any:
+    equal = len(set(sizes)) == 1 and 0 < sum(sizes) == tensor.shape[dim]
+    return recorder.record(aten.split.Tensor, tensor, sizes[0], dim) if equal else NotImplemented
+
+
 @rewrites(aten.expand.default)
 def _expand(recorder: Recorder, tensor: torch.Tensor, size: list[int], implicit: bool = False) -> Any:
     added = len(size) - tensor.dim()

@@ -1,0 +1,19 @@
+"""How each operator may be split. A rule knows no mesh and no cost."""
+
+import torch
+
+from autosolve.capture import Call
+from autosolve.rules import lookups, matrices, pointwise, reductions, shapes  # noqa: F401 (they fill the table)
+from autosolve.rules.rule import Rule, replicated
+from autosolve.rules.table import TABLE, register_rule
+
+__all__ = ["Rule", "register_rule", "replicated", "rule_of"]
+
+
+def rule_of(call: Call) -> Rule | None:
+    """The rule for a call, or `None` if it can only run replicated."""
+    if call.target in TABLE:
+        return TABLE[call.target](call)
+    if torch.Tag.pointwise in getattr(call.target, "tags", ()):
+        return pointwise.pointwise(call)
+    return None

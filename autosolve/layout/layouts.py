@@ -1,0 +1,181 @@
+"""Where the elements of a tensor lie on a mesh.
+
+Each dimension is a product of factors, and a mesh axis splits one factor. So `[batch * seq, d]` can be split by
+sequence, which DTensor's placements cannot say. Shards are cut as `torch.chunk` cuts them, and axes that split the
+same factor nest, the outermost first, as in DTensor.
+"""
+
+import enum
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+ENTIRE = -1
+
+
+class Split(NamedTuple):
+    """A factor of a dimension, or with `ENTIRE` the dimension as DTensor cuts it, where that is no factor's cut."""
+
+    dim: int
+    factor: int
+
+    def __str__(self) -> str:
+        return f"S{self.dim}" if self.factor == ENTIRE else f"S{self.dim}.{self.factor}"
+
+
+class Unsplit(str, enum.Enum):
+    REPLICATE = "R"
+    SUM = "P"
+    MAX = "Pmax"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+R, P, MAX = Unsplit.REPLICATE, Unsplit.SUM, Unsplit.MAX
+
+Placement = Split | Unsplit
+Layout = tuple[Placement, ...]
+Mesh = tuple[int, ...]
+Coordinate = tuple[int, ...]
+Factors = tuple[tuple[int, ...], ...]  # for each dimension; none for one of size 1
+Sharding = tuple[int | None, ...]  # as DTensor has it: for each axis, the dimension that it shards
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """All that the cost of moving a tensor depends on."""
+
+    factors: Factors
+    itemsize: int
+    inner: frozenset[Split] = frozenset()  # factors that are not worth splitting
+    summable: bool = True
+    contiguous: bool = True
+    boundary: bool = False  # it is also held as a DTensor
+    exposed: float = 1.0  # the share of its collectives' time that compute does not hide
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(math.prod, self.factors))
+
+
+def chunk(size: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and length of one of `parts` chunks."""
+    step = -(-size // parts)
+    start = min(size, step * index)
+    return start, min(size, start + step) - start
+
+
+def stretch(size: int, axes: Sequence[int], mesh: Mesh, at: Coordinate) -> tuple[int, int]:
+    """The start and length that a rank holds of a factor split by `axes`."""
+    start = 0
+    for axis in axes:
+        offset, size = chunk(size, mesh[axis], at[axis])
+        start += offset
+    return start, size
+
+
+def worth_splitting(size: int, parts: int) -> bool:
+    """Whether more than half of the shards would hold anything."""
+    return 2 * size > parts
+
+
+def axes_of(layout: Layout, placement: Placement) -> list[int]:
+    return [axis for axis, other in enumerate(layout) if other == placement]
+
+
+def local_factors(factors: Factors, layout: Layout, mesh: Mesh, at: Coordinate | None = None) -> list[list[int]]:
+    """The sizes that a rank holds; by default the first rank, whose shard is the largest."""
+    sizes = [list(dimension) for dimension in factors]
+    for axis, placement in enumerate(layout):
+        if isinstance(placement, Split):
+            if placement.factor == ENTIRE:
+                sizes[placement.dim] = [math.prod(sizes[placement.dim])]
+            dimension = sizes[placement.dim]
+            dimension[placement.factor] = chunk(dimension[placement.factor], mesh[axis], at[axis] if at else 0)[1]
+    return sizes
+
+
+def local_shape(factors: Factors, layout: Layout, mesh: Mesh, at: Coordinate | None = None) -> tuple[int, ...]:
+    return tuple(map(math.prod, local_factors(factors, layout, mesh, at)))
+
+
+def around(
+    factors: Factors, layout: Layout, split: Split, mesh: Mesh, at: Coordinate | None = None
+) -> tuple[int, int, int]:
+    """A rank's shard seen as three dimensions: what comes before `split`, `split` itself, and what comes after."""
+    sizes = local_factors(factors, layout, mesh, at)
+    shape = list(map(math.prod, sizes))
+    own, index = ([shape[split.dim]], 0) if split.factor == ENTIRE else (sizes[split.dim], split.factor)
+    return math.prod(shape[: split.dim] + own[:index]), own[index], math.prod(own[index + 1 :] + shape[split.dim + 1 :])
+
+
+def piece_sizes(size: int, axes: Sequence[int], mesh: Mesh) -> list[int]:
+    """How the members of the group over `axes`, in order, share `size`."""
+    sizes = [size]
+    for axis in axes:
+        sizes = [chunk(whole, mesh[axis], index)[1] for whole in sizes for index in range(mesh[axis])]
+    return sizes
+
+
+def canonical(factors: Factors, layout: Layout, mesh: Mesh) -> Layout:
+    """Writes a cut of an entire dimension as a cut of its first factor, where the two are the same."""
+    for placement in set(layout):
+        if isinstance(placement, Split) and placement.factor == ENTIRE and (own := factors[placement.dim]):
+            parts = math.prod(mesh[axis] for axis in axes_of(layout, placement))
+            if len(own) == 1 or own[0] % parts == 0:
+                layout = tuple(Split(placement.dim, 0) if other == placement else other for other in layout)
+    return layout
+
+
+def from_sharding(factors: Factors, sharding: Sharding, mesh: Mesh) -> Layout:
+    cuts = tuple(R if dim is None or size == 1 else Split(dim, ENTIRE) for dim, size in zip(sharding, mesh))
+    return canonical(factors, cuts, mesh)
+
+
+def shardings(tensor: TensorType, mesh: Mesh) -> list[Sharding]:
+    """The DTensor layouts worth trying."""
+    shape = tensor.shape
+    useful = [dim for dim, own in enumerate(tensor.factors) if len(own) > 1 or (own and (dim, 0) not in tensor.inner)]
+    return [
+        sharding
+        for sharding in itertools.product(*([None, *useful] if size > 1 else [None] for size in mesh))
+        if all(
+            worth_splitting(shape[dim], math.prod(size for size, other in zip(mesh, sharding) if other == dim))
+            for dim in set(sharding) - {None}
+            if dim is not None
+        )
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
+def layouts(factors: Factors, inner: frozenset[Split], summable: bool, mesh: Mesh) -> tuple[Layout, ...]:
+    """The layouts by factor that are worth trying, the replicated one first."""
+    sizes = {Split(dim, index): size for dim, own in enumerate(factors) for index, size in enumerate(own)}
+    offered: list[Placement] = [R, *(split for split in sizes if split not in inner), *([P] if summable else [])]
+    return tuple(
+        layout
+        for layout in itertools.product(*(offered if size > 1 else [R] for size in mesh))
+        if all(
+            worth_splitting(sizes[split], math.prod(mesh[axis] for axis in axes_of(layout, split)))
+            for split in set(layout)
+            if isinstance(split, Split)
+        )
+    )
+
+
+def layout_text(layout: Layout) -> str:
+    return ",".join(map(str, layout))
+
+
+def parse_layout(text: str) -> Layout:
+    def placement(word: str) -> Placement:
+        if not word.startswith("S"):
+            return Unsplit(word)
+        dim, _, factor = word[1:].partition(".")
+        return Split(int(dim), int(factor) if factor else ENTIRE)
+
+    return tuple(map(placement, text.split(",")))

@@ -1,0 +1,95 @@
+"""The single steps between layouts, each priced as its collective plus the copies around it."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from autosolve.layout.layouts import (
+    ENTIRE,
+    MAX,
+    Layout,
+    Mesh,
+    P,
+    Placement,
+    R,
+    Split,
+    TensorType,
+    around,
+    axes_of,
+    canonical,
+    local_shape,
+)
+from costmodels.model import CostModel
+
+SLICE = "slice"
+ZERO = "zero"  # replicated to partial: every rank but the first holds zeros
+
+
+class Step(NamedTuple):
+    """Bytes are those of the fullest rank. `copied_before` is 0 if the collective reads the tensor where it lies."""
+
+    kind: str
+    axes: tuple[int, ...]
+    before: Layout
+    after: Layout
+    bytes: int = 0  # the collective's whole buffer
+    copied_before: int = 0
+    copied_after: int = 0
+
+    @property
+    def communicates(self) -> bool:
+        return self.kind not in (SLICE, ZERO)
+
+    def seconds(self, costs: CostModel, exposed: float = 1.0) -> float:
+        collective = costs.collective(self.kind, self.axes, self.bytes) if self.communicates else 0.0
+        return exposed * collective + costs.copy(self.copied_before + self.copied_after)
+
+
+def replaced(layout: Layout, axes: Iterable[int], placement: Placement) -> Layout:
+    return tuple(placement if axis in axes else own for axis, own in enumerate(layout))
+
+
+def coarser(tensor: TensorType, layout: Layout, mesh: Mesh) -> Iterator[tuple[tuple[int, ...], Layout]]:
+    """Each group of axes that one collective can make replicated, with the layout that results."""
+    for placement in dict.fromkeys(layout):
+        axes = axes_of(layout, placement)
+        if isinstance(placement, Split):
+            # Only the innermost of nested cuts lie side by side.
+            groups = [tuple(axes[first:]) for first in range(len(axes))]
+        else:
+            counts = range(1, len(axes) + 1) if placement != R else ()
+            groups = [group for count in counts for group in itertools.combinations(axes, count)]
+        for group in groups:
+            yield group, canonical(tensor.factors, replaced(layout, group, R), mesh)
+
+
+def steps_between(tensor: TensorType, states: dict[Layout, int], mesh: Mesh) -> Iterator[Step]:
+    """All steps that begin and end in `states`, which must hold whatever is coarser than one of them."""
+    size = {layout: math.prod(local_shape(tensor.factors, layout, mesh)) * tensor.itemsize for layout in states}
+    siblings: dict[tuple[Layout, tuple[int, ...]], list[tuple[Layout, Split]]] = defaultdict(list)
+    for layout in states:
+        for axes, whole in coarser(tensor, layout, mesh):
+            split = layout[axes[0]]
+            if not isinstance(split, Split):
+                yield Step("all_reduce", axes, layout, whole, size[layout])
+                if split != MAX:
+                    yield Step(ZERO, axes, whole, layout, copied_after=size[layout])
+                continue
+            siblings[whole, axes].append((layout, split))
+            # A collective's buffer holds equal shards end to end. Any other arrangement takes a copy.
+            padded = size[layout] * math.prod(mesh[axis] for axis in axes)
+            uneven = padded != size[whole]
+            scattered = uneven or around(tensor.factors, layout, split, mesh)[0] > 1
+            yield Step(SLICE, axes, whole, layout, copied_after=size[layout])
+            yield Step("all_gather", axes, layout, whole, padded, size[layout] * uneven, size[whole] * scattered)
+            if (partial := replaced(whole, axes, P)) in states:
+                yield Step("reduce_scatter", axes, partial, layout, padded, padded * scattered)
+    for (_, axes), group in siblings.items():
+        for (before, joined), (after, cut) in itertools.permutations(group, 2):
+            if joined.dim != cut.dim or ENTIRE not in (joined.factor, cut.factor):
+                packs = around(tensor.factors, before, cut, mesh)[0] > 1
+                unpacks = around(tensor.factors, after, joined, mesh)[0] > 1
+                moved = max(size[before], size[after])
+                yield Step("all_to_all", axes, before, after, moved, size[before] * packs, size[after] * unpacks)

@@ -1,0 +1,92 @@
+"""From a joint graph to its dataflow: all that is known about it before a mesh is chosen."""
+
+from collections.abc import Hashable
+
+import torch
+
+from autosolve.capture import JointGraph, Precision, TensorSpec
+from autosolve.layout.layouts import Split
+from autosolve.space.blocks import group_operations
+from autosolve.space.dataflow import Dataflow, Operand, Operation, Value, View
+from autosolve.space.factors import infer_factors
+from autosolve.space.lowering import Ends, lower
+from autosolve.space.strategies import Splitting
+
+aten = torch.ops.aten
+
+_REORDERING = (aten.reshape.default, aten.permute.default, aten.transpose.int, aten.t.default)
+
+
+def analyse(graph: JointGraph, ends: Ends, precision: Precision) -> Dataflow:
+    operations = lower(graph, ends)
+    blocks = group_operations(operations)
+    infer_factors(operations)
+    operations = _fold_views(operations)
+    _mark_weight_gradients(operations, precision)
+    return Dataflow(graph, operations, blocks)
+
+
+def is_contiguous(spec: TensorSpec) -> bool:
+    dense = TensorSpec.dense(spec.shape, spec.dtype)
+    return all(size == 1 or have == want for size, have, want in zip(spec.shape, spec.strides, dense.strides))
+
+
+def _fold_views(operations: list[Operation]) -> list[Operation]:
+    """Moves reshapes and permutations into the operands that use them. That is why view, mm, view is an einsum."""
+    folded: dict[Value, Operand] = {}
+    views: dict[Hashable, View | None] = {}
+    kept = []
+    for operation in operations:
+        operation.operands = [folded.get(operand.value, operand) for operand in operation.operands]
+        if operation.call and operation.call.target in _REORDERING and (result := operation.results[0]):
+            operand = operation.operands[0]
+            key = operation.call, operand.view, operand.value.anatomy, result.anatomy
+            if key not in views:
+                views[key] = _extend_view(operation, operand, result)
+            if views[key]:
+                folded[result] = Operand(operand.value, views[key])
+                continue
+        kept.append(operation)
+    return kept
+
+
+def _extend_view(operation: Operation, operand: Operand, result: Value) -> View | None:
+    assert operation.call and operation.rule
+    splitting = Splitting(operation.call, operation.rule, [operand.anatomy, result.anatomy])
+    before, after = splitting.where
+    earlier = {after[cut]: before[cut] for cut in splitting.cuts if cut in before and cut in after}
+    splits = [Split(dim, index) for dim, own in enumerate(result.anatomy.factors) for index in range(len(own))]
+    if len(earlier) != len(splits):
+        return None
+    to_base = {split: operand.view.to_base[earlier[split]] if operand.view else earlier[split] for split in splits}
+    return View(result.anatomy, to_base, is_contiguous(result.spec))
+
+
+def _mark_weight_gradients(operations: list[Operation], precision: Precision) -> None:
+    """Whatever is only added, cast or reshaped on its way to a weight's gradient is reduced in the dtype asked for."""
+    from_data: set[Value | None] = set()
+    for operation in operations:
+        is_input = operation.kind == "source" and operation.source and operation.source.kind == "input"
+        if not operation.backward and (is_input or any(value in from_data for value, _ in operation.operands)):
+            from_data.update(operation.results)
+    for_activations: set[Value] = set()
+    for operation in reversed(operations):
+        if not operation.backward:
+            break
+        values = [value for value, _ in operation.operands]
+        wires = [result.wire for result in operation.results if result]
+        if operation.kind == "gradient" and operation.source and operation.source.kind == "parameter":
+            wires = [precision.reduce or values[0].spec.dtype]
+        elif operation.call and any(value in from_data or _grows(operation, value) for value in values):
+            wires = []
+        for value in values:
+            if not wires or wires[0] is None or None in wires or not value.producer.backward:
+                for_activations.add(value)
+            is_part = value not in for_activations and value.spec.dtype.is_floating_point
+            value.wire = torch.promote_types(wires[0], value.spec.dtype) if is_part and wires[0] else None
+
+
+def _grows(operation: Operation, value: Value) -> bool:
+    """Whether an operand is larger than the results, as an activation's gradient is before it is summed to a bias."""
+    size = torch.Size(value.spec.shape).numel()
+    return size > sum(torch.Size(result.spec.shape).numel() for result in operation.results if result)

@@ -1,0 +1,133 @@
+"""The choices that each operation has, with the layouts and the seconds of each."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from autosolve.errors import InputError
+from autosolve.layout.layouts import Layout, Mesh, Sharding, TensorType, from_sharding, local_shape, shardings
+from autosolve.solver.problem import Floats
+from autosolve.space.dataflow import FREE, Anatomy, Operation, Pin
+from autosolve.space.optimizers import Optimizer
+from autosolve.space.strategies import Option, Splitting, Strategy, strategy_text
+from costmodels.kernels import Stream
+from costmodels.model import CostModel
+
+MAX_STRATEGIES = 2500  # of one operator
+
+
+class Restriction(Protocol):
+    """Narrows the choices, as a recipe does."""
+
+    def options(self, operation: Operation, splitting: Splitting, axis: int, options: list[Option]) -> list[Option]: ...
+
+    def shardings(self, operation: Operation, choices: list[Sharding]) -> list[Sharding]: ...
+
+    def regathers(self, operation: Operation) -> bool | None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """`layouts[t][c]` is the layout of tensor `t` (the operands, then the results) under choice `c`."""
+
+    texts: list[str]
+    layouts: list[tuple[Layout, ...]]
+    seconds: Floats
+    splitting: Splitting | None = None
+    strategies: Sequence[Strategy] = ()
+    shardings: Sequence[Sharding] = ()
+
+
+def tensor_type(anatomy: Anatomy, itemsize: int, **properties: object) -> TensorType:
+    inner = frozenset(split for split, role in anatomy.roles if role == "inner")
+    return TensorType(anatomy.factors, itemsize, inner, **properties)  # type: ignore[arg-type]
+
+
+def sharding_text(sharding: Sharding) -> str:
+    return ",".join("R" if dim is None else f"S{dim}" for dim in sharding)
+
+
+def anatomies_of(operation: Operation) -> tuple[Anatomy | None, ...]:
+    return *[operand.anatomy for operand in operation.operands], *[r and r.anatomy for r in operation.results]
+
+
+class Chooser:
+    """Makes the tables, once for each signature. `hints` name choices that are to be kept where they still exist."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        costs: CostModel,
+        optimizer: Optimizer | None,
+        restriction: Restriction | None = None,
+        hints: Mapping[str, str] | None = None,
+    ) -> None:
+        self.mesh, self.costs, self.optimizer = mesh, costs, optimizer
+        self.restriction, self.hints = restriction, hints or {}
+        self._splittings: dict[Hashable, Splitting] = {}
+        self._tables: dict[Hashable, Choices] = {}
+
+    def of_call(self, operation: Operation) -> Choices:
+        assert operation.call and operation.rule
+        signature = operation.call, anatomies_of(operation)
+        if signature not in self._splittings:
+            self._splittings[signature] = Splitting(operation.call, operation.rule, signature[1])
+        splitting = self._splittings[signature]
+        hinted = splitting.parse(self.hints.get(operation.key, ""), self.mesh) if self.hints else None
+        options = [[option] for option in hinted] if hinted else [splitting.options(size) for size in self.mesh]
+        if self.restriction and not hinted:
+            options = [self.restriction.options(operation, splitting, axis, own) for axis, own in enumerate(options)]
+        key = splitting, tuple(map(tuple, options))
+        if key not in self._tables:
+            self._refuse_too_many(operation, math.prod(map(len, options)))
+            strategies = splitting.strategies(options, self.mesh) or [(None,) * len(self.mesh)]
+            kernels = (splitting.kernel(splitting.sizes(strategy, self.mesh)) for strategy in strategies)
+            self._tables[key] = Choices(
+                list(map(strategy_text, strategies)),
+                list(zip(*map(splitting.layouts, strategies))),
+                np.array([self.costs.kernel(kernel) if kernel else 0.0 for kernel in kernels]),
+                splitting,
+                strategies,
+            )
+        return self._tables[key]
+
+    def of_end(self, operation: Operation, trained: bool = False, leader: Choices | None = None) -> Choices:
+        """Sources, sinks and anchors take only the layouts that a DTensor has."""
+        anatomies = [anatomy for anatomy in anatomies_of(operation) if anatomy]
+        allowed = leader.shardings if leader else self._shardings(operation, anatomies[0])
+        source = operation.source if operation.kind == "source" else None
+        itemsizes = (source.dtype.itemsize, source.node.meta["spec"].dtype.itemsize) if source else (0, 0)
+        key = tuple(anatomies), tuple(allowed), itemsizes, trained
+        if key not in self._tables:
+            layouts = [tuple(from_sharding(a.factors, sharding, self.mesh) for sharding in allowed) for a in anatomies]
+            elements = [math.prod(local_shape(anatomies[0].factors, layout, self.mesh)) for layout in layouts[0]]
+            seconds = np.zeros(len(allowed))
+            if itemsizes[0] != itemsizes[1]:
+                seconds += [self.costs.kernel(Stream(count * sum(itemsizes))) for count in elements]
+            if trained and self.optimizer:
+                seconds += [self.optimizer.seconds(self.costs, count * itemsizes[0]) for count in elements]
+            self._tables[key] = Choices(list(map(sharding_text, allowed)), layouts, seconds, shardings=allowed)
+        return self._tables[key]
+
+    def _shardings(self, operation: Operation, anatomy: Anatomy) -> list[Sharding]:
+        self._refuse_too_many(operation, (len(anatomy.factors) + 1) ** sum(size > 1 for size in self.mesh))
+        allowed = shardings(tensor_type(anatomy, 1), self.mesh)
+        if operation.pin is not None:
+            allowed = list(dict.fromkeys(_pinned(sharding, operation.pin) for sharding in allowed))
+        hinted = [sharding for sharding in allowed if sharding_text(sharding) == self.hints.get(operation.key)]
+        return hinted or (self.restriction.shardings(operation, allowed) if self.restriction else allowed)
+
+    def _refuse_too_many(self, operation: Operation, count: int) -> None:
+        if count > MAX_STRATEGIES:
+            raise InputError(
+                f'{operation.name} in "{operation.scope.path}" can be split in {count:,} ways on a mesh of '
+                f"{len(self.mesh)} axes, and the limit is {MAX_STRATEGIES:,}. Merge axes that cross the same links, "
+                "as in (64, 8) for (8, 8, 8), and pin parameters on the axes that remain."
+            )
+
+
+def _pinned(sharding: Sharding, pin: Pin) -> Sharding:
+    return tuple(own if wanted == FREE else wanted for own, wanted in zip(sharding, pin))  # type: ignore[misc]

@@ -1,0 +1,99 @@
+"""The joint graph as the planner sees it: operations in the order in which they run, and the values between them."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+
+from autosolve.capture import Call, JointGraph, Scope, Source, TensorSpec
+from autosolve.layout.layouts import ENTIRE, Factors, Layout, Split
+from autosolve.rules import Rule
+
+# A source brings a tensor in, and the last three take one out. An anchor holds a module's output to its pin.
+Kind = Literal["call", "source", "anchor", "output", "gradient", "update"]
+FREE = "*"
+Pin = tuple[int | str | None, ...]  # for each axis: the dimension to shard, None to replicate, or FREE
+
+
+class Anatomy(NamedTuple):
+    """A tensor's factors, and which of them play a role: "inner", "batch" or "sequence"."""
+
+    factors: Factors
+    roles: frozenset[tuple[Split, str]] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Reshapes and permutations only reorder factors, so they need no strategy: a layout carries over."""
+
+    anatomy: Anatomy
+    to_base: dict[Split, Split]  # in the order of the view's own factors
+    contiguous: bool
+
+    def layout_of_base(self, layout: Layout) -> Layout:
+        return tuple(self.to_base[placement] if isinstance(placement, Split) else placement for placement in layout)
+
+    def layout_of_view(self, layout: Layout) -> Layout:
+        from_base = {base: own for own, base in self.to_base.items()}
+        assert not any(isinstance(placement, Split) and placement.factor == ENTIRE for placement in layout)
+        return tuple(from_base[placement] if isinstance(placement, Split) else placement for placement in layout)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    spec: TensorSpec
+    producer: "Operation"
+    index: int
+    anatomy: Anatomy = Anatomy(())
+    wire: torch.dtype | None = None  # for part of a weight's gradient, the dtype in which it is redistributed
+
+
+class Operand(NamedTuple):
+    value: Value
+    view: View | None = None
+
+    @property
+    def anatomy(self) -> Anatomy:
+        return (self.view or self.value).anatomy
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    kind: Kind
+    scope: Scope
+    backward: bool
+    operands: list[Operand]
+    results: list[Value | None] = field(default_factory=list)
+    call: Call | None = None
+    rule: Rule | None = None
+    source: Source | None = None  # of a source, gradient or update
+    label: str = ""  # the name of a source, output or anchored module
+    pin: Pin | None = None
+    leader: "Operation | None" = None  # another operation whose choice this one shares
+    group: int = -1  # operations in the same place of repeated blocks share a group, and so a choice
+    block: "Block | None" = None
+    key: str = ""  # names the operation alike in every capture of the model
+    fallback: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.call.name if self.call else f"{self.kind} {self.label}"
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.kind == "source" and self.source is not None and self.source.kind == "parameter"
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One call of a module that the model has several of. Blocks of one `kind` share their choices."""
+
+    path: str
+    kind: int
+
+
+@dataclass
+class Dataflow:
+    graph: JointGraph
+    operations: list[Operation]  # forward, then backward
+    blocks: list[Block]

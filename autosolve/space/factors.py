@@ -1,0 +1,117 @@
+"""Infers over the whole graph into which factors each dimension falls, from the merges and splits that touch it.
+
+Where two operators cut a dimension in ways that do not agree, the first wins, and the second keeps it whole.
+"""
+
+from collections.abc import Hashable, Iterable
+
+from autosolve.layout.layouts import Split
+from autosolve.space.dataflow import Anatomy, Operation, Value
+
+
+class _Factor:
+    """A union-find node that can also be cut in two."""
+
+    __slots__ = ("parts", "role", "same", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.same: _Factor | None = None
+        self.parts: tuple[_Factor, _Factor] | None = None
+        self.role = ""
+
+    def root(self) -> "_Factor":
+        root = self
+        while root.same is not None:
+            root = root.same
+        if root is not self:
+            self.same = root
+        return root
+
+    def leaves(self) -> list["_Factor"]:
+        root = self.root()
+        return [*root.parts[0].leaves(), *root.parts[1].leaves()] if root.parts else [root] * (root.size != 1)
+
+
+def _unify(left: list[_Factor], right: list[_Factor]) -> None:
+    """Makes two products of factors alike from the outermost inwards, as far as their sizes divide each other."""
+    stacks = [factor for factor in reversed(left) if factor.size > 1], [f for f in reversed(right) if f.size > 1]
+    while stacks[0] and stacks[1]:
+        first, second = stacks[0][-1].root(), stacks[1][-1].root()
+        if first.size == second.size and not (first.parts and second.parts and first is not second):
+            if first is not second:
+                kept, merged = (second, first) if second.parts else (first, second)
+                merged.same = kept
+            stacks[0].pop(), stacks[1].pop()
+        elif first.parts or second.parts:
+            stack, whole = (stacks[0], first) if first.parts else (stacks[1], second)
+            stack[-1:] = reversed(whole.parts or ())
+        else:
+            large, small = (first, second) if first.size > second.size else (second, first)
+            if large.size % small.size:
+                return
+            large.parts = _Factor(small.size), _Factor(large.size // small.size)
+
+
+def infer_factors(operations: list[Operation]) -> None:
+    """Sets each value's `anatomy`. Values of one group get the same."""
+    dimensions: dict[tuple[int, int], list[_Factor]] = {}
+
+    def of(value: Value) -> list[_Factor]:
+        key = value.producer.group, value.index
+        if key not in dimensions:
+            dimensions[key] = [_Factor(size) for size in value.spec.shape]
+        return dimensions[key]
+
+    inner: list[_Factor] = []
+    seen: set[Hashable] = set()
+    for operation in operations:
+        key = operation.group, *[(value.producer.group, value.index) for value, _ in operation.operands]
+        if key in seen:
+            continue
+        seen.add(key)
+        tensors = [*(value for value, _ in operation.operands), *operation.results]
+        if rule := operation.rule:
+            named = {name: _Factor(size) for name, size in rule.sizes.items()}
+            inner += [named[name] for name in rule.inner if name in named]
+            for tensor, pattern in zip(tensors, (*rule.inputs, *rule.outputs)):
+                for own, names in zip(of(tensor) if tensor else (), pattern or ()):
+                    _unify([own], [named[name] for name in names])
+        else:
+            tensors += _tensor_of(operation.leader) if operation.leader else []
+            for pair in zip(*(of(tensor) for tensor in tensors if tensor)):
+                _unify([pair[0]], [pair[-1]])
+
+    _assign(inner, "inner")
+    sources = [(op, of(value)) for op in operations if op.kind == "source" for value in op.results if value]
+    for operation, own in sources:
+        # A model's width may also be its one head's, and is then worth splitting all the same.
+        if operation.is_parameter and len(own) == 2:
+            _assign([factor for factor in own if len(factor.leaves()) == 1], "")
+    inputs = [own for operation, own in sources if operation.source and operation.source.kind == "input" and own]
+    for dim, role in ((1, "sequence"), (0, "batch")):
+        batched = [own for own in inputs if len(own) > dim and own[0].size == inputs[0][0].size]
+        _assign([leaf for own in batched for leaf in own[dim].leaves() if leaf.role != "inner"], role)
+
+    anatomies = {key: _anatomy(own) for key, own in dimensions.items()}
+    for operation in operations:
+        for value in filter(None, operation.results):
+            value.anatomy = anatomies.get((operation.group, value.index)) or _anatomy(of(value))
+
+
+def _tensor_of(end: Operation) -> list[Value | None]:
+    return end.results or [end.operands[0].value]
+
+
+def _assign(factors: Iterable[_Factor], role: str) -> None:
+    for factor in factors:
+        for leaf in factor.leaves():
+            leaf.role = role
+
+
+def _anatomy(dimensions: list[_Factor]) -> Anatomy:
+    leaves = [dimension.leaves() for dimension in dimensions]
+    roles = (
+        (Split(dim, index), leaf.role) for dim, own in enumerate(leaves) for index, leaf in enumerate(own) if leaf.role
+    )
+    return Anatomy(tuple(tuple(leaf.size for leaf in own) for own in leaves), frozenset(roles))

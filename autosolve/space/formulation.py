@@ -1,0 +1,159 @@
+"""The ILP of one dataflow on one mesh.
+
+A group of operations is a variable whose choices are its strategies, priced by their kernels. Each value adds the
+edges and stops of its journey, and its bytes for as long as it lives. Time counts operations; one more tick at the end
+stands for the optimizer's step.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from autosolve.errors import InputError
+from autosolve.layout.layouts import Layout, local_shape
+from autosolve.layout.routes import Router
+from autosolve.solver import Edge, Load, Problem
+from autosolve.solver.problem import Floats
+from autosolve.space.choices import Choices, Chooser, anatomies_of
+from autosolve.space.dataflow import Operation, Value
+from autosolve.space.journeys import Journey, Journeys, Stop, Use, stop_key
+
+MAX_PAIRS = 400_000_000
+
+
+class Formulation:
+    """`exposed` is the share of the time of weights' and their gradients' collectives that compute does not hide."""
+
+    def __init__(self, operations: list[Operation], chooser: Chooser, router: Router, exposed: float) -> None:
+        self.operations, self.chooser, self.router, self.exposed = operations, chooser, router, exposed
+        self.choices: dict[Operation, Choices] = {}
+        self.variable: dict[Operation, int] = {}
+        self.journeys: dict[Value, Journey] = {}
+        self.uses: dict[Value, list[tuple[int, Operation, int]]] = defaultdict(list)
+        self.trained = {
+            op.leader for op in operations if op.kind == "gradient" and op.leader and op.leader.is_parameter
+        }
+        self._seconds: list[Floats] = []
+        self._edges: list[Edge] = []
+        self._loads: dict[Hashable, tuple[int, Floats, list[tuple[int, int]]]] = {}
+        self._add_operations()
+        self._add_values()
+        self._add_ends()
+
+    def problem(self, limit: float | None) -> Problem:
+        loads = [Load(node, sizes, np.array(spans)) for node, sizes, spans in self._loads.values() if sizes.any()]
+        return Problem(self._seconds, self._edges, loads, limit)
+
+    def hints(self, picks: Sequence[int]) -> dict[str, str]:
+        """A solution by name, in which form it carries over to another capture of the model."""
+        hints = {op.key: self.choices[op].texts[picks[variable]] for op, variable in self.variable.items()}
+        for value, journey in self.journeys.items():
+            for role, stop in journey.stops.items():
+                hints[stop_key(value, role)] = stop.texts[picks[stop.variable]]
+        return hints
+
+    def _new_variable(self, choices: int) -> int:
+        self._seconds.append(np.zeros(choices))
+        return len(self._seconds) - 1
+
+    def _add_operations(self) -> None:
+        known: dict[Hashable, tuple[int, Choices]] = {}
+        for time, operation in enumerate(self.operations):
+            key = operation.group, anatomies_of(operation)
+            if operation.leader:
+                choices = self.chooser.of_end(operation, leader=self.choices[operation.leader])
+                known[key] = self.variable[operation.leader], choices
+            elif key not in known:
+                trained = operation in self.trained
+                choices = self.chooser.of_call(operation) if operation.call else self.chooser.of_end(operation, trained)
+                known[key] = self._new_variable(len(choices.texts)), choices
+            self.variable[operation], self.choices[operation] = known[key]
+            for slot, (value, _) in enumerate(operation.operands):
+                self.uses[value].append((time, operation, slot))
+        for (variable, choices), count in Counter(zip(self.variable.values(), self.choices.values())).items():
+            self._seconds[variable] += count * choices.seconds
+
+    def _stop(self, operation: Operation, tensor: int) -> Stop:
+        return Stop(self.variable[operation], self.choices[operation].layouts[tensor])
+
+    def _add_values(self) -> None:
+        planner = Journeys(self.chooser, self.router, self.exposed, self._new_variable)
+        known: dict[Hashable, Journey] = {}
+        counts: Counter[Hashable] = Counter()
+        pairs = 0
+        for time, operation in enumerate(self.operations):
+            for value in filter(None, operation.results):
+                uses = self.uses.get(value, [])
+                key: Hashable = (
+                    *(self.variable[operation], self.choices[operation], value.index, value.wire, operation.backward),
+                    *[(self.variable[user], slot, user.operands[slot].view, user.backward) for _, user, slot in uses],
+                )
+                if key not in known:
+                    made = self._stop(operation, len(operation.operands) + value.index)
+                    known[key] = planner.plan(
+                        value, made, [Use(user, slot, self._stop(user, slot)) for _, user, slot in uses]
+                    )
+                    pairs += sum(table.size for table in {id(table): table for *_, table in known[key].edges}.values())
+                    _refuse_too_many(pairs)
+                counts[key] += 1
+                self.journeys[value] = known[key]
+                self._add_life(value, time, uses)
+        for key, journey in known.items():
+            self._edges += [Edge(first, second, counts[key] * table) for first, second, table in journey.edges]
+            for variable, seconds in journey.seconds:
+                self._seconds[variable] += counts[key] * seconds
+
+    def _add_life(self, value: Value, made: int, uses: list[tuple[int, Operation, int]]) -> None:
+        loads = self.journeys[value].loads
+        before = [time for time, user, _ in uses if user.backward == value.producer.backward]
+        after = [time for time, user, _ in uses if user.backward != value.producer.backward]
+        spans = {"made": (made, made + 1)}
+        if before:
+            spans = {"made": (made, before[0]), "forward": (before[0], before[-1] + 1)}
+        if after:
+            spans |= {"kept": ((before or [made])[-1] + 1, after[0]), "backward": (after[0], after[-1] + 1)}
+        if len(loads) == 1 and uses:
+            spans = {"made": (made, uses[-1][0] + 1)}
+        if value.producer.kind == "source" and not value.producer.backward:
+            del spans["made"]
+        for stretch, (start, end) in spans.items():
+            if stretch in loads and start < end:
+                self._live(id(loads[stretch][1]), *loads[stretch], start, end)
+
+    def _live(self, key: Hashable, variable: int, sizes: Floats, start: int, end: int) -> None:
+        self._loads.setdefault(key, (variable, sizes, []))[2].append((start, end))
+
+    def _add_ends(self) -> None:
+        """What outlives the graph: weights and optimizer state, gradients from when they are made, and outputs."""
+        step, optimizer = len(self.operations), self.chooser.optimizer
+        elements: dict[Choices, Floats] = {}
+        for time, operation in enumerate(self.operations):
+            if operation.kind in ("call", "anchor", "update") or (operation.kind == "source" and operation.backward):
+                continue
+            choices, variable = self.choices[operation], self.variable[operation]
+            if choices not in elements:
+                elements[choices] = self._elements(operation, choices.layouts[0])
+            dtype = operation.source.dtype if operation.source else operation.operands[0].value.spec.dtype
+            spans = [(0 if operation.kind == "source" else time, step + (operation.kind != "output"))]
+            if optimizer and operation in self.trained:
+                on_gpu = self.chooser.costs.device_type != "cpu"
+                spans += [(0, step + 1)] * optimizer.states + [(step, step + 1)] * optimizer.temporaries * on_gpu
+            for span in spans:
+                self._live((variable, choices, dtype), variable, elements[choices] * dtype.itemsize, *span)
+
+    def _elements(self, end: Operation, choices: Sequence[Layout]) -> Floats:
+        anatomy = next(filter(None, anatomies_of(end)))
+        return np.array(
+            [math.prod(local_shape(anatomy.factors, layout, self.router.mesh)) for layout in choices], float
+        )
+
+
+def _refuse_too_many(pairs: int) -> None:
+    if pairs > MAX_PAIRS:
+        raise InputError(
+            f"The problem has more than {MAX_PAIRS:,} pairs of choices, which is the limit. Use a mesh with fewer "
+            "axes, pin the largest parameters, or put the model's repeated layers in an nn.ModuleList so that they "
+            "share their choices."
+        )

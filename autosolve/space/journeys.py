@@ -1,0 +1,209 @@
+"""What it costs to bring one value from where it is made to where it is used.
+
+Where that is no matter of two variables, *stops* come between, each a variable that chooses a layout:
+
+    producer --> forward --> forward uses
+                    '--> kept --> backward --> backward uses
+
+`forward` and `backward` are there when several uses could share one redistribution. `kept` is the layout in which the
+value waits, so holding a shard and gathering it again is one choice among others. A source is in memory anyway, and
+may also wait as it is stored, at no charge.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from autosolve.layout.layouts import ENTIRE, MAX, Layout, P, R, Split, TensorType, layout_text, layouts, local_shape
+from autosolve.layout.routes import Router
+from autosolve.solver.problem import Floats
+from autosolve.space.analysis import is_contiguous
+from autosolve.space.choices import Chooser, tensor_type
+from autosolve.space.dataflow import Operation, Value
+from autosolve.space.strategies import stored_bytes
+from costmodels.kernels import Stream
+
+AS_STORED = "as stored "
+
+
+class Stop(NamedTuple):
+    """A variable, and the layout that the value has under each of its choices."""
+
+    variable: int
+    layouts: Sequence[Layout]
+    texts: Sequence[str] = ()
+
+
+class Use(NamedTuple):
+    operation: Operation
+    slot: int
+    stop: Stop  # in the use's own terms: those of its view
+
+
+@dataclass
+class Journey:
+    """Shared by all values that have the same producer and uses up to repeated blocks."""
+
+    stops: dict[str, Stop] = field(default_factory=dict)
+    edges: list[tuple[int, int, Floats]] = field(default_factory=list)
+    seconds: list[tuple[int, Floats]] = field(default_factory=list)
+    # For each stretch of the value's life, the variable that decides its size and the bytes under each choice.
+    loads: dict[str, tuple[int, Floats]] = field(default_factory=dict)
+
+
+def value_type(value: Value, exposed: float) -> TensorType:
+    dtype = value.wire or value.spec.dtype
+    return tensor_type(
+        value.anatomy,
+        dtype.itemsize,
+        summable=dtype.is_floating_point,
+        contiguous=is_contiguous(value.spec),
+        boundary=value.producer.kind != "call",
+        exposed=exposed if value.producer.is_parameter else 1.0,
+    )
+
+
+def end_type(end: Operation, exposed: float) -> TensorType:
+    """An end redistributes after its view, since only there can it have a DTensor's layout."""
+    value, view = end.operands[0]
+    is_weight_gradient = end.kind == "gradient" and end.source is not None and end.source.kind == "parameter"
+    dtype = value.wire or value.spec.dtype
+    return tensor_type(
+        end.operands[0].anatomy,
+        dtype.itemsize,
+        summable=dtype.is_floating_point,
+        contiguous=view.contiguous if view else is_contiguous(value.spec),
+        boundary=True,
+        exposed=exposed if is_weight_gradient else 1.0,
+    )
+
+
+def stop_key(value: Value, role: str) -> str:
+    """Layouts count factors, so one is reused only for a value with as many."""
+    return f"{value.producer.key} {role} {value.index} {''.join(str(len(own)) for own in value.anatomy.factors)}"
+
+
+def _by_factor(layout: Layout) -> bool:
+    return not any(isinstance(placement, Split) and placement.factor == ENTIRE for placement in layout)
+
+
+def _same(first: Sequence[Layout], second: Sequence[Layout]) -> Floats:
+    numbers: dict[Layout, int] = {}
+    rows, columns = ([numbers.setdefault(layout, len(numbers)) for layout in side] for side in (first, second))
+    return np.where(np.equal.outer(rows, columns), 0.0, np.inf)
+
+
+class Journeys:
+    def __init__(self, chooser: Chooser, router: Router, exposed: float, new_variable: Callable[[int], int]) -> None:
+        self.chooser, self.router, self.exposed, self.new_variable = chooser, router, exposed, new_variable
+        self._sizes: dict[Hashable, dict[Layout, int]] = {}
+
+    def plan(self, value: Value, made: Stop, uses: list[Use]) -> Journey:
+        journey = Journey()
+        journey.loads["made"] = made.variable, self.bytes(value, made.layouts)
+        rule = value.producer.rule
+        if rule and value.index in rule.tapes:
+            journey.edges = [(made.variable, u.stop.variable, _same(made.layouts, u.stop.layouts)) for u in uses]
+            return journey
+        before = [use for use in uses if use.operation.backward == value.producer.backward]
+        after = [use for use in uses if use.operation.backward != value.producer.backward]
+        last = self._spread(journey, "forward", value, made, before)
+        if after:
+            if value.producer.kind != "source":
+                made = self._keep(journey, value, made, last, after)
+            elif last is not made:
+                made = self._keep_source(journey, value, made, last)
+            self._spread(journey, "backward", value, made, after)
+        return journey
+
+    def bytes(self, value: Value, choices: Sequence[Layout]) -> Floats:
+        sizes = self._sizes.setdefault((value.anatomy.factors, value.spec), {})
+        for layout in set(choices).difference(sizes):
+            sizes[layout] = stored_bytes(value.spec, local_shape(value.anatomy.factors, layout, self.router.mesh))
+        return np.array([sizes[layout] for layout in choices], dtype=float)
+
+    def _wanted(self, use: Use) -> Stop:
+        view = use.operation.operands[use.slot].view
+        if view is None:
+            return use.stop
+        return Stop(use.stop.variable, [view.layout_of_base(own) for own in use.stop.layouts if _by_factor(own)])
+
+    def _spread(self, journey: Journey, role: str, value: Value, start: Stop, uses: list[Use]) -> Stop:
+        """Connects `start` to the uses, and returns the stop from which the value goes on."""
+        viewed_end = any(use.operation.kind != "call" and use.operation.operands[0].view for use in uses)
+        if len(uses) > 1 or (viewed_end and not all(map(_by_factor, start.layouts))):
+            shared = self._stop(value, role, [start, *map(self._wanted, uses)], sums=True)
+            self._connect(journey, value, start, shared)
+            journey.stops[role], start = shared, shared
+            journey.loads[role] = shared.variable, self.bytes(value, shared.layouts)
+        for use in uses:
+            if use.operation.kind != "call":
+                self._connect_end(journey, value, start, use)
+                continue
+            wanted = self._wanted(use)
+            self._connect(journey, value, start, wanted)
+            if role not in journey.stops:
+                journey.loads[role] = wanted.variable, self.bytes(value, wanted.layouts)
+                return wanted
+        return start
+
+    def _stop(self, value: Value, role: str, neighbours: list[Stop], sums: bool) -> Stop:
+        """Its choices are the layouts made of placements that a neighbour has."""
+        tensor = value_type(value, self.exposed)
+        usual = layouts(tensor.factors, tensor.inner, tensor.summable, self.router.mesh)
+        theirs = dict.fromkeys(layout for stop in neighbours for layout in stop.layouts)
+        present = [{R, *placements} for placements in zip(*theirs)]
+        candidates = {layout: None for layout in usual if all(map(set.__contains__, present, layout))} | theirs
+        barred = {MAX} if sums else {MAX, P}
+        choices = [layout for layout in candidates if _by_factor(layout) and barred.isdisjoint(layout)]
+        if (hint := self.chooser.hints.get(stop_key(value, role))) is not None:
+            choices = [layout for layout in (*choices, *usual) if layout_text(layout) == hint][:1] or choices
+        return Stop(self.new_variable(len(choices)), choices, list(map(layout_text, choices)))
+
+    def _keep(self, journey: Journey, value: Value, made: Stop, last: Stop, uses: list[Use]) -> Stop:
+        kept = journey.stops["kept"] = self._stop(value, "kept", [made, last, *map(self._wanted, uses)], sums=False)
+        self._connect(journey, value, last, kept)
+        journey.loads["kept"] = kept.variable, self.bytes(value, kept.layouts)
+        return kept
+
+    def _keep_source(self, journey: Journey, value: Value, made: Stop, last: Stop) -> Stop:
+        source, restriction = value.producer.source, self.chooser.restriction
+        assert source is not None
+        regathers = restriction.regathers(value.producer) if restriction else None
+        if (hint := self.chooser.hints.get(stop_key(value, "kept"))) is not None:
+            regathers = hint.startswith(AS_STORED)
+        stored = [] if regathers is False else list(dict.fromkeys(made.layouts))
+        used = [] if regathers else list(dict.fromkeys(last.layouts))
+        texts = [AS_STORED + layout_text(layout) for layout in stored] + list(map(layout_text, used))
+        kept = journey.stops["kept"] = Stop(self.new_variable(len(texts)), stored + used, texts)
+        from_made, from_last = _same(made.layouts, kept.layouts), _same(last.layouts, kept.layouts)
+        from_made[:, len(stored) :] = from_last[:, : len(stored)] = 0
+        journey.edges += [(made.variable, kept.variable, from_made), (last.variable, kept.variable, from_last)]
+        sizes = self.bytes(value, kept.layouts)
+        is_stored = np.arange(len(texts)) < len(stored)
+        journey.loads["kept"] = kept.variable, sizes * ~is_stored
+        if source.dtype != value.spec.dtype:
+            journey.seconds.append((kept.variable, is_stored * self._casts(sizes, value, source.dtype.itemsize)))
+        return kept
+
+    def _casts(self, sizes: Floats, value: Value, itemsize: int) -> Floats:
+        """Seconds to cast shards of `sizes` bytes to or from elements of `itemsize`."""
+        scale = 1 + itemsize / value.spec.dtype.itemsize
+        return np.array([self.chooser.costs.kernel(Stream(size * scale)) for size in sizes.tolist()])
+
+    def _connect(self, journey: Journey, value: Value, start: Stop, end: Stop) -> None:
+        seconds = self.router.table(value_type(value, self.exposed), start.layouts, end.layouts)
+        if value.wire and value.wire != value.spec.dtype:
+            there, back = (self._casts(self.bytes(value, s.layouts), value, value.wire.itemsize) for s in (start, end))
+            seconds = seconds + (seconds > 0) * np.add.outer(there, back)
+        journey.edges.append((start.variable, end.variable, seconds))
+
+    def _connect_end(self, journey: Journey, value: Value, start: Stop, use: Use) -> None:
+        view = use.operation.operands[0].view
+        sources = [view.layout_of_view(layout) for layout in start.layouts] if view else start.layouts
+        seconds = self.router.table(end_type(use.operation, self.exposed), sources, use.stop.layouts)
+        if value.wire and value.wire != value.spec.dtype:
+            seconds = seconds + self._casts(self.bytes(value, start.layouts), value, value.wire.itemsize)[:, None]
+        journey.edges.append((start.variable, use.stop.variable, seconds))

@@ -1,0 +1,158 @@
+"""Turns the fx graph into operations: drops dead code, and adds the graph's ends and the pins' anchors."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from autosolve.capture import Call, JointGraph, Scope, Source
+from autosolve.rules import Rule, replicated, rule_of
+from autosolve.space.dataflow import Kind, Operand, Operation, Pin, Value
+
+_ROOT = Scope("")
+
+
+@dataclass(frozen=True)
+class Ends:
+    """How tensors enter and leave the graph. Pins are by exact name."""
+
+    axes: int
+    parameters: Mapping[str, Pin] = field(default_factory=dict)
+    inputs: Mapping[str, Pin] = field(default_factory=dict)
+    outputs: Mapping[str, Pin] = field(default_factory=dict)
+    modules: Mapping[str, Pin] = field(default_factory=dict)
+    spread_inputs: frozenset[str] = frozenset()  # those that come as DTensors
+
+    @property
+    def whole(self) -> Pin:
+        return (None,) * self.axes
+
+    def leaves_whole(self, graph: JointGraph, output: str) -> bool:
+        """Whether an output is returned as a plain tensor."""
+        is_scalar = not graph.outputs[output].meta["spec"].shape
+        return is_scalar or (not self.spread_inputs and graph.loss in (None, output))
+
+
+def lower(graph: JointGraph, ends: Ends) -> list[Operation]:
+    operations = _Lowering(graph, ends).run()
+    seen: Counter[str] = Counter()
+    for operation in operations:
+        key = operation.name
+        if operation.kind == "call":
+            key = f"{operation.scope.path} {'backward' if operation.backward else 'forward'} {key}"
+        elif operation.source:
+            key = f"{operation.kind} {operation.source.kind} {operation.label}"
+        operation.key = f"{key} {seen[key]}"
+        seen[key] += 1
+    return operations
+
+
+def _live_nodes(graph: JointGraph) -> set[fx.Node]:
+    live = {*graph.outputs.values(), *graph.updates.values(), *graph.gradients.values()}
+    for node in reversed(graph.graph.nodes):
+        if node in live:
+            live.update(node.meta["operands"] if "call" in node.meta else node.all_input_nodes)
+    return live
+
+
+class _Lowering:
+    def __init__(self, graph: JointGraph, ends: Ends) -> None:
+        self.graph, self.ends = graph, ends
+        self.operations: list[Operation] = []
+        self.values: dict[fx.Node, Value] = {}
+        self.sources = {source.node: source for source in graph.sources}
+        self.entered: dict[Source, Operation] = {}
+        self.outputs: dict[str, Operation] = {}
+        self.rules: dict[Call, tuple[Rule, bool]] = {}
+        self.backward = False
+
+    def run(self) -> list[Operation]:
+        graph = self.graph
+        live = _live_nodes(graph)
+        anchors, finished = defaultdict(list), defaultdict(list)
+        for output in graph.module_outputs:
+            if output.scope.path in self.ends.modules and output.node in live:
+                anchors[output.after].append(output)
+        for source, node in graph.gradients.items():
+            finished[node].append(source)
+
+        for node in graph.graph.nodes:
+            is_tangent = node in self.sources and self.sources[node].kind == "tangent"
+            if not self.backward and (is_tangent or node.op == "output"):
+                self._finish_forward(live)
+            if node in live and "call" in node.meta:
+                self._call(node, live)
+            for output in anchors.get(node, ()):
+                path = output.scope.path
+                self.values[output.node] = self._anchor(output.node, output.scope, path, self.ends.modules[path])
+            for source in finished.get(node, ()):
+                self._hand_back("gradient", source, node)
+        return self.operations
+
+    def _add(self, operation: Operation) -> Operation:
+        self.operations.append(operation)
+        return operation
+
+    def _operand(self, node: fx.Node, scope: Scope) -> Operand:
+        """A source enters just before its first use, in that use's scope."""
+        if node not in self.values:
+            self._enter(self.sources[node], scope)
+        return Operand(self.values[node])
+
+    def _enter(self, source: Source, scope: Scope) -> Operation:
+        if source not in self.entered:
+            pins = {"parameter": self.ends.parameters, "input": self.ends.inputs}.get(source.kind)
+            pin = self.ends.whole if pins is None else pins.get(source.name)
+            operation = Operation("source", scope, self.backward, [], source=source, label=source.name, pin=pin)
+            if source.kind == "tangent":
+                operation.leader = self.outputs[source.name]
+            self.values[source.node] = Value(source.node.meta["spec"], operation, 0)
+            operation.results.append(self.values[source.node])
+            self.entered[source] = self._add(operation)
+        return self.entered[source]
+
+    def _call(self, node: fx.Node, live: set[fx.Node]) -> None:
+        call, scope = node.meta["call"], node.meta["scope"]
+        if call not in self.rules:
+            rule = rule_of(call)
+            self.rules[call] = rule or replicated(call), rule is None
+        rule, fallback = self.rules[call]
+        operands = [self._operand(operand, scope) for operand in node.meta["operands"]]
+        operation = self._add(Operation("call", scope, self.backward, operands, [], call, rule, fallback=fallback))
+        for index, (result, spec) in enumerate(zip(node.meta.get("results", [node]), call.outputs)):
+            operation.results.append(None if spec is None else Value(spec, operation, index))
+            if result in live:
+                self.values[result] = operation.results[-1]  # type: ignore[assignment]
+
+    def _anchor(self, node: fx.Node, scope: Scope, label: str, pin: Pin) -> Value:
+        operation = self._add(Operation("anchor", scope, False, [self._operand(node, scope)], label=label, pin=pin))
+        value = Value(node.meta["spec"], operation, 0)
+        operation.results.append(value)
+        return value
+
+    def _hand_back(self, kind: Kind, source: Source, node: fx.Node) -> None:
+        """A gradient or a new value leaves as its source came, except that a plain input gets it whole."""
+        entry = self._enter(source, _ROOT)
+        operands = [self._operand(node, entry.scope)]
+        operation = self._add(Operation(kind, entry.scope, self.backward, operands, source=source, label=source.name))
+        if source.kind == "input" and source.name not in self.ends.spread_inputs:
+            operation.pin = self.ends.whole
+        else:
+            operation.leader = entry
+
+    def _finish_forward(self, live: set[fx.Node]) -> None:
+        graph, ends = self.graph, self.ends
+        for name, node in graph.outputs.items():
+            operand, pin = self._operand(node, _ROOT), ends.outputs.get(name)
+            if ends.leaves_whole(graph, name):
+                operand = operand if pin is None else Operand(self._anchor(node, _ROOT, name, pin))
+                pin = ends.whole
+            self.outputs[name] = self._add(Operation("output", _ROOT, False, [operand], label=name, pin=pin))
+        for source, node in graph.updates.items():
+            self._hand_back("update", source, node)
+        # Also those that only backward uses, or nothing: they still take memory and need a placement.
+        for source in graph.sources:
+            if source.kind in ("parameter", "buffer", "input") or (source.kind == "constant" and source.node in live):
+                self._enter(source, _ROOT)
+        self.backward = True

@@ -1,0 +1,24 @@
+"""What a stock torch optimizer holds and does for each byte of parameters."""
+
+from dataclasses import dataclass
+
+from costmodels.kernels import Stream
+from costmodels.model import CostModel
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    states: int  # tensors as large as the parameter that it keeps
+    passes: int  # such tensors that its default, unfused step reads or writes
+    temporaries: int  # such tensors that its step makes
+
+    def seconds(self, costs: CostModel, parameter_bytes: float) -> float:
+        return costs.device_seconds(Stream(self.passes * parameter_bytes))
+
+
+OPTIMIZERS = {
+    "adamw": Optimizer(states=2, passes=20, temporaries=1),
+    "adam": Optimizer(states=2, passes=18, temporaries=1),
+    "momentum": Optimizer(states=1, passes=8, temporaries=0),
+    "sgd": Optimizer(states=0, passes=3, temporaries=0),
+}

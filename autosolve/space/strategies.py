@@ -1,0 +1,177 @@
+"""Expands a rule to a mesh. On each axis a strategy replicates, cuts one factor, or lets partial sums through."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autosolve.capture import Call, TensorSpec
+from autosolve.layout.layouts import MAX, Coordinate, Layout, Mesh, P, Placement, R, Split, stretch, worth_splitting
+from autosolve.rules import Rule
+from autosolve.space.dataflow import Anatomy
+from costmodels.kernels import Kernel, Stream
+
+
+class Cut(NamedTuple):
+    """One of the `count` inferred factors that a factor of the rule consists of."""
+
+    factor: str
+    index: int
+    count: int  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        return f"{self.factor}:{self.index}/{self.count}"
+
+
+class Through(NamedTuple):
+    operands: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return "P" + "+".join(map(str, self.operands))
+
+
+Option = Cut | Through | None
+Strategy = tuple[Option, ...]
+
+
+def strategy_text(strategy: Strategy) -> str:
+    return ",".join("R" if option is None else str(option) for option in strategy)
+
+
+class Splitting:
+    """A rule fitted to the inferred factors of its tensors: the operands, then the results."""
+
+    def __init__(self, call: Call, rule: Rule, anatomies: Sequence[Anatomy | None]) -> None:
+        self.call, self.rule, self.anatomies = call, rule, anatomies
+        self.specs = (*call.inputs, *call.outputs)
+        self.patterns = (*rule.inputs, *rule.outputs)
+        self.leaves: dict[str, tuple[int, ...]] = {}
+        self.where: list[dict[Cut, Split]] = [{} for _ in anatomies]
+        self.roles: dict[Cut, str] = {}
+        self._fit()
+        self.cuts = [
+            Cut(name, index, len(sizes))
+            for name, sizes in self.leaves.items()
+            if name not in rule.whole
+            # Only a shard of the outermost part is one stretch with one offset.
+            for index in range(1 if name in rule.offsets.values() else len(sizes))
+        ]
+        self.throughs = [Through(group) for group in rule.linear if self._keeps_sums(group)]
+        self._placements = {option: self._place(option) for option in (None, *self.cuts, *self.throughs)}
+
+    def _fit(self) -> None:
+        misfits: set[str] = set()
+        for anatomy, pattern, where in zip(self.anatomies, self.patterns, self.where):
+            roles = dict(anatomy.roles) if anatomy else {}
+            for dim, (own, names) in enumerate(zip(anatomy.factors if anatomy else (), pattern or ())):
+                bounds = [math.prod(own[:index]) for index in range(len(own) + 1)]
+                start = 1
+                for name in (name for name in names if self.rule.sizes[name] != 1):
+                    end = start * self.rule.sizes[name]
+                    if start in bounds and end in bounds:
+                        span = range(bounds.index(start), bounds.index(end))
+                        if self.leaves.setdefault(name, own[span.start : span.stop]) != own[span.start : span.stop]:
+                            misfits.add(name)
+                        for index, factor in enumerate(span):
+                            where[cut := Cut(name, index, len(span))] = Split(dim, factor)
+                            self.roles[cut] = roles.get(Split(dim, factor), "")
+                    else:
+                        misfits.add(name)
+                    start = end
+        self.leaves = {name: sizes for name, sizes in self.leaves.items() if name not in misfits and sizes}
+
+    def _keeps_sums(self, group: tuple[int, ...]) -> bool:
+        """Rounding each partial sum to fewer bits, or to an integer, is not rounding their total."""
+        operands, results = [self.call.inputs[i].dtype for i in group], [s.dtype for s in self.call.outputs if s]
+        floating = all(dtype.is_floating_point for dtype in (*operands, *results))
+        return floating and max(dtype.itemsize for dtype in operands) <= min(dtype.itemsize for dtype in results)
+
+    def _place(self, option: Option) -> list[Placement]:
+        count = len(self.call.inputs)
+        if option is None:
+            return [R] * len(self.specs)
+        if isinstance(option, Through):
+            return [P if index in option.operands or index >= count else R for index in range(len(self.specs))]
+        partial = MAX if self.rule.reduce == "max" else P
+        results = [where.get(option, partial) for where in self.where[count:]]
+        sums = results[0] == partial
+        operands = [
+            w.get(option, P if sums and i in self.rule.additive else R) for i, w in enumerate(self.where[:count])
+        ]
+        return [*operands, *results]
+
+    def options(self, parts: int) -> list[Option]:
+        """The options worth trying on an axis of `parts` ranks."""
+        if parts == 1:
+            return [None]
+        cuts = [cut for cut in self.cuts if self.roles[cut] != "inner" and worth_splitting(self.size(cut), parts)]
+        return [None, *cuts, *self.throughs]
+
+    def size(self, cut: Cut) -> int:
+        return self.leaves[cut.factor][cut.index]
+
+    def strategies(self, options: Sequence[Sequence[Option]], mesh: Mesh) -> list[Strategy]:
+        """The products of each axis's options that can run, less those that would idle half of the ranks."""
+        valid = [strategy for strategy in itertools.product(*options) if self.can_run(strategy, mesh)]
+        return [
+            strategy
+            for strategy in valid
+            if all(
+                worth_splitting(self.size(cut), math.prod(size for size, other in zip(mesh, strategy) if other == cut))
+                for cut in strategy
+                if isinstance(cut, Cut)
+            )
+        ] or valid
+
+    def can_run(self, strategy: Strategy, mesh: Mesh) -> bool:
+        """A rank with an empty shard skips the operator, and would lose its part of an additive operand."""
+        if not self.rule.additive:
+            return True
+        last = tuple(size - 1 for size in mesh)
+        return all(length for _, length in self.stretches(strategy, mesh, last).values())
+
+    def parse(self, text: str, mesh: Mesh) -> Strategy | None:
+        """The strategy that `strategy_text` wrote, if it is still one."""
+        known = {strategy_text((option,)): option for option in self._placements}
+        words = text.split(",")
+        if len(words) != len(mesh) or not all(word in known for word in words):
+            return None
+        strategy = tuple(known[word] if size > 1 else None for word, size in zip(words, mesh))
+        return strategy if self.can_run(strategy, mesh) else None
+
+    def layouts(self, strategy: Strategy) -> list[Layout]:
+        return list(zip(*(self._placements[option] for option in strategy)))
+
+    def stretches(self, strategy: Strategy, mesh: Mesh, at: Coordinate | None = None) -> dict[str, tuple[int, int]]:
+        """The start and length that a rank has of each factor that is cut; by default the first rank."""
+        found = {}
+        for cut in {option for option in strategy if isinstance(option, Cut)}:
+            axes = [axis for axis, option in enumerate(strategy) if option == cut]
+            start, length = stretch(self.size(cut), axes, mesh, at or (0,) * len(mesh))
+            offset, size = found.get(cut.factor, (0, self.rule.sizes[cut.factor]))
+            scale = self.rule.sizes[cut.factor] // self.size(cut)
+            found[cut.factor] = offset + start * scale, size // self.size(cut) * length
+        return found
+
+    def sizes(self, strategy: Strategy, mesh: Mesh, at: Coordinate | None = None) -> dict[str, int]:
+        return {**self.rule.sizes, **{name: size for name, (_, size) in self.stretches(strategy, mesh, at).items()}}
+
+    def shapes(self, sizes: dict[str, int]) -> list[tuple[int, ...]]:
+        return [
+            tuple(math.prod([sizes[name] for name in names]) for names in pattern or ()) for pattern in self.patterns
+        ]
+
+    def kernel(self, sizes: dict[str, int]) -> Kernel | None:
+        """The work on shards of these sizes; none for a view."""
+        if self.rule.aliases:
+            return None
+        if self.rule.kernel:
+            return self.rule.kernel(sizes)
+        return Stream(sum(stored_bytes(spec, shape) for spec, shape in zip(self.specs, self.shapes(sizes)) if spec))
+
+
+def stored_bytes(spec: TensorSpec, shape: Sequence[int]) -> int:
+    """The bytes behind a shard of this shape. Expanded dimensions take none."""
+    return (
+        math.prod([size if stride else min(size, 1) for size, stride in zip(shape, spec.strides)]) * spec.dtype.itemsize
+    )
