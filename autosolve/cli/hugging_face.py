@@ -120,7 +120,8 @@ def _task(name: str, config: Any) -> tuple[str, Any]:
     heads = [(task, mapping[type(config)]) for task, mapping in mappings.items() if type(config) in mapping]
     heads = [(task, head[0] if isinstance(head, tuple) else head) for task, head in heads]
     heads = [(task, head) for task, head in heads if head.main_input_name in ("input_ids", "pixel_values")]
-    if not heads:
+    # A speech model's text decoder alone is not the model that was asked for.
+    if not heads or (getattr(config, "is_encoder_decoder", False) and heads[0][0] != _TASKS[0]):
         raise InputError(
             f"{name} ({config.model_type}) is neither a text model nor an image classifier, so its inputs are not "
             "known. Build it and its inputs in file.py:function."
