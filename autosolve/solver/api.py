@@ -2,28 +2,28 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from autosolve.errors import InputError
-from autosolve.solver.backend import SolverFailed, check_solver
+from autosolve.solver.backend import CBC, check_solver
 from autosolve.solver.clock import Clock, OutOfTime
-from autosolve.solver.feasibility import assign, find_small, without_costs
+from autosolve.solver.feasibility import assign, lowest_peak, offer_small, without_costs
+from autosolve.solver.finisher import Finisher
 from autosolve.solver.graph import Empty, Graph
-from autosolve.solver.ilp import Program
 from autosolve.solver.incumbent import Incumbent, NoSolution, Progress, as_choices, validate
-from autosolve.solver.memory import worst_rows
 from autosolve.solver.network import Network
 from autosolve.solver.problem import Problem, Solution
-from autosolve.solver.reductions import drop_impossible, shrink
-from autosolve.solver.relaxation import Relaxation
+from autosolve.solver.reductions import shrink
 from autosolve.solver.search import Search
-from autosolve.solver.finisher import Finisher
 
-# The first answer is worth this long even if the deadline is nearer.
-_GRACE = 0.4
+# A first answer is worth this many seconds, even if the deadline is nearer.
+_PATIENCE = 5.0
+_FEW_BRANCHES = 3
+_PHASES = ("reduce", "bound", "heuristics", "ilp")
 
 
 def solve(
@@ -41,28 +41,56 @@ def solve(
         raise InputError(f"time_limit is {time_limit}; give a number of seconds above 0.")
     if not 0 <= gap < 1:
         raise InputError(f"gap is {gap}; give a share from 0 up to 1, such as 0.001.")
-    clock, grace = Clock(time_limit), Clock(time_limit + _GRACE)
+    clock = Clock(time_limit)
     finisher = Finisher(check_solver(solver), clock)
     best = _begin(problem, start, gap, progress)
-    statistics = {}
+    graph = Graph(problem, best.usage.spans)
+    statistics: dict[str, float] = {}
+    statistics |= graph.sizes()
     try:
         if best.cost == math.inf:
-            find_small(Graph(without_costs(problem), best.usage.spans), best, grace)
-        graph = Graph(problem, best.usage.spans)
-        statistics.update(graph.sizes())
-        shrink(graph, clock)
-        if graph.costs:
+            with clock.phase("heuristics"):
+                _offer_first(best, clock, Clock(max(time_limit, _PATIENCE)))
+        if reduce:
+            shrink(graph, clock)
+            statistics |= {f"reduced_{name}": size for name, size in graph.sizes().items()}
             Search(best, finisher, clock).run(graph)
         else:
-            best.offer(graph.expand(np.zeros(0, np.int64)))
-            best.prove(math.inf)
+            for node, costs in graph.costs.items():
+                graph.keep(node, costs < np.inf)
+            best.prove(finisher.solve(graph, best, _typical(best), reduce=False))
     except Empty:
         best.prove(math.inf)
     except OutOfTime:
         pass
     if best.cost == math.inf:
-        raise NoSolution("Nothing fits.", best.bound == math.inf)
-    return best.solution({**statistics, "pairs_to_ilp": finisher.pairs, **clock.phases})
+        raise _no_solution(best, time_limit, finisher)
+    if finisher.failure:
+        warnings.warn(f"The solver {solver!r} was not used further, as {finisher.failure}.", stacklevel=2)
+    for name, size in graph.sizes().items():
+        statistics.setdefault(f"reduced_{name}", size)
+    statistics |= {"pairs_to_ilp": finisher.pairs, "ilp_calls": finisher.calls}
+    return best.solution(statistics | {f"{name}_seconds": clock.phases.get(name, 0.0) for name in _PHASES})
+
+
+def descend(problem: Problem, start: Sequence[int] | None = None) -> Solution:
+    """Good choices found with no child process and no clock. If none fits, they have the lowest peak found."""
+    best, clock = _begin(problem, start, 1e-3), Clock()
+    Search(best, None, clock).run(Graph(problem, best.usage.spans), _FEW_BRANCHES)
+    if best.cost < math.inf:
+        return best.solution({})
+    lowest = lowest_peak(problem, clock, None)
+    if best.choices is not None and best.peak < lowest.peak:
+        lowest = best.solution({})
+    return _cheapen(problem, lowest, max(lowest.peak, problem.limit or 0.0), None, clock)
+
+
+def smallest_peak(problem: Problem, *, time_limit: float = 5.0) -> Solution:
+    """The allowed choices with the lowest peak, and a low cost among those. The problem's limit is ignored."""
+    validate(problem)
+    clock = Clock(time_limit)
+    lowest = lowest_peak(problem, clock, CBC)
+    return _cheapen(problem, lowest, lowest.peak, Finisher(CBC, clock), clock)
 
 
 def _begin(problem: Problem, start: Sequence[int] | None, gap: float, progress: Progress | None = None) -> Incumbent:
@@ -73,52 +101,35 @@ def _begin(problem: Problem, start: Sequence[int] | None, gap: float, progress: 
     return best
 
 
-def descend(problem: Problem, start: Sequence[int] | None = None) -> Solution:
-    """Good choices from the heuristics alone: no child process and no clock. They may be over the limit."""
-    best, clock = _begin(problem, start, 1e-3), Clock()
-    for spans in [None] if problem.limit is None else [None, best.usage.spans]:
-        with contextlib.suppress(Empty):
-            graph = Graph(problem, spans)
-            shrink(graph, clock)
-            if not graph.costs:
-                best.offer(graph.expand(np.zeros(0, np.int64)))
-                best.prove(graph.constant)
-                continue
-            relaxation = Relaxation(graph, {}, best, clock)
-            relaxation.run(48, 0.1)
-            best.prove(relaxation.bound)
-            if not best.done:
-                relaxation.round()
-    if best.cost == math.inf:
-        with contextlib.suppress(Empty):
-            find_small(Graph(without_costs(problem), best.usage.spans), best, clock)
-    if best.choices is None:
-        best.offer(np.array(sample(problem, np.random.default_rng(0))))
+def _offer_first(best: Incumbent, clock: Clock, patience: Clock) -> None:
+    """Find an answer that fits before anything slow starts."""
+    graph = Graph(without_costs(best.problem), best.usage.spans)
+    shrink(graph, patience)
+    offer_small(graph, best, clock)
+
+
+def _cheapen(problem: Problem, start: Solution, limit: float, finisher: Finisher | None, clock: Clock) -> Solution:
+    best = Incumbent(replace(problem, limit=limit), 1e-2)
+    best.offer(np.array(start.choices, np.int64))
+    with contextlib.suppress(OutOfTime):
+        Search(best, finisher, clock).run(Graph(best.problem, best.usage.spans), _FEW_BRANCHES)
     return best.solution({})
 
 
-def smallest_peak(problem: Problem, *, time_limit: float = 2.0) -> Solution:
-    """The allowed choices with the lowest peak, and a low cost among those. The problem's limit is ignored."""
-    clock = Clock(time_limit)
-    bare = without_costs(problem)
-    lowest = _begin(replace(bare, limit=-1.0), None, 0.0)
-    lowest.offer(np.array(sample(bare, np.random.default_rng(0))))
-    with contextlib.suppress(OutOfTime, Empty, SolverFailed):
-        graph = Graph(replace(bare, limit=lowest.peak), lowest.usage.spans)
-        shrink(graph, clock)
-        rows: list[int] = []
-        while True:
-            assert lowest.choices is not None
-            top = int(lowest.usage.profile(lowest.choices).argmax()) if problem.loads else 0
-            graph = Graph(replace(bare, limit=lowest.peak * (1 - 1e-9)), lowest.usage.spans)
-            found = Incumbent(replace(bare, limit=lowest.peak * (1 - 1e-9)))
-            find_small(graph, found, clock)
-            if found.cost == math.inf:
-                Finisher("PULP_CBC_CMD", clock).solve(graph, found, 1.0)
-            if found.cost == math.inf or found.peak >= lowest.peak:
-                break
-            lowest.offer(found.choices)
-    return descend(replace(problem, limit=lowest.peak), lowest.solution({}).choices)
+def _typical(best: Incumbent) -> float:
+    """The size of a good cost, when no bound is known."""
+    least = sum(float(costs.min()) for costs in best.problem.costs)
+    known = best.cost if best.cost < math.inf else 0.0
+    return max(least, known * 1e-3) or 1.0
+
+
+def _no_solution(best: Incumbent, time_limit: float, finisher: Finisher) -> NoSolution:
+    limit = best.problem.limit
+    wanted = "avoids every forbidden choice and pair" + ("" if limit is None else f" and fits in {limit:,.0f} bytes")
+    if best.bound == math.inf:
+        return NoSolution(f"No assignment {wanted}.", proved=True)
+    cause = f" The ILP solver failed: {finisher.failure}." if finisher.failure else ""
+    return NoSolution(f"No assignment that {wanted} was found in {time_limit:g} s.{cause} Raise the time limit.")
 
 
 def sample(problem: Problem, rng: np.random.Generator) -> tuple[int, ...]:

@@ -22,9 +22,21 @@ import pulp
 
 from autosolve.errors import InputError
 
+CBC = "PULP_CBC_CMD"
+
 
 class SolverFailed(Exception):
     """The solver died, or its answer cannot be true."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """`gap` is absolute. `cutoff` and `nodes`, a limit on the search tree, are hints that only CBC takes."""
+
+    gap: float = 0.0
+    cutoff: float = math.inf
+    nodes: int | None = None
+    relax: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,18 +44,15 @@ class Answer:
     """What the solver claims. `values` and `duals` are by column and row number; `bound` is for a stopped search."""
 
     finished: bool
+    objective: float = math.inf
     values: dict[int, float] = field(default_factory=dict)
     duals: dict[int, float] = field(default_factory=dict)
     bound: float = -math.inf
 
 
-def _cbc_path() -> str:
-    return str(pulp.PULP_CBC_CMD.pulp_cbc_path)
-
-
 def check_solver(name: str) -> str:
     """Return PuLP's name for a solver, or raise InputError if it is unknown or not installed."""
-    known = {solver.upper(): solver for solver in pulp.listSolvers()} | {"CBC": "PULP_CBC_CMD"}
+    known = {solver.upper(): solver for solver in pulp.listSolvers()} | {"CBC": CBC}
     solver = known.get(str(name).upper())
     if solver is None:
         raise InputError(f'Unknown solver {name!r}. Use "cbc", "highs" or one of {", ".join(sorted(known.values()))}.')
@@ -55,41 +64,35 @@ def check_solver(name: str) -> str:
     raise InputError(f"The solver {name!r} is not installed. {remedy}, or name another solver.")
 
 
-def run(
-    mps: Iterable[str],
-    solver: str,
-    deadline: float,
-    *,
-    gap: float = 0.0,
-    cutoff: float = math.inf,
-    nodes: int | None = None,
-    relax: bool = False,
-) -> Answer:
-    """Minimise to an absolute `gap`, until `deadline` on the monotonic clock. Columns are C<n>, rows R<n>.
-
-    `cutoff` and `nodes`, a limit on the search tree, are hints that only CBC takes.
-    """
+def run(mps: Iterable[str], solver: str, request: Request, deadline: float) -> Answer:
+    """Minimise until `deadline` on the monotonic clock. Columns are named C<n>, and rows R<n>."""
     with tempfile.TemporaryDirectory(prefix="autosolve-") as name:
         folder = Path(name)
         with open(folder / "model.mps", "w") as file:
             file.writelines(mps)
         # The solver is asked to stop early, so that it has time to write down what it has.
         seconds = str(min(max(0.9 * (deadline - time.monotonic()) - 0.05, 0.01), 1e8))
-        if solver == "PULP_CBC_CMD":
-            command = [_cbc_path(), "model.mps", "-timeMode", "elapsed", "-sec", seconds]
-            command += ["-allow", str(gap), "-ratio", "0", *os.environ.get("CBCOPT", "-preprocess off -heuristics off -cuts off").split()]
-            command += ["-cutoff", str(cutoff)] if cutoff < math.inf else []
-            command += ["-maxNodes", str(nodes)] if nodes is not None else []
-            command += ["-initialSolve", "-printingOptions", "all"] if relax else ["-solve"]
-            command += ["-solution", "answer.txt"]
+        if solver == CBC:
+            command = _cbc_command(request, seconds)
         else:
-            command = [sys.executable, "-c", _CHILD, os.pathsep.join(sys.path), solver, seconds, str(gap), str(relax)]
+            command = [sys.executable, "-c", _CHILD, os.pathsep.join(sys.path), solver, seconds]
+            command += [str(request.gap), str(request.relax)]
         if not _wait_for(command, folder, deadline):
             return Answer(finished=False)
         try:
             return _read_answer((folder / "answer.txt").read_text(), (folder / "log.txt").read_text(errors="replace"))
         except (OSError, ValueError, IndexError) as error:
             raise SolverFailed(f"it left no readable answer ({error})") from error
+
+
+def _cbc_command(request: Request, seconds: str) -> list[str]:
+    command = [str(pulp.PULP_CBC_CMD.pulp_cbc_path), "model.mps", "-timeMode", "elapsed", "-sec", seconds]
+    command += ["-allow", str(request.gap), "-ratio", "0"]
+    command += os.environ.get("CBCOPT", "-preprocess off -heuristics off -cuts off").split()
+    command += ["-cutoff", str(request.cutoff)] if request.cutoff < math.inf else []
+    command += ["-maxNodes", str(request.nodes)] if request.nodes is not None else []
+    command += ["-initialSolve", "-printingOptions", "all"] if request.relax else ["-solve"]
+    return [*command, "-solution", "answer.txt"]
 
 
 def _wait_for(command: list[str], folder: Path, deadline: float) -> bool:
@@ -140,7 +143,8 @@ def _read_answer(text: str, log: str) -> Answer:
     if status.startswith("Optimal") and not values:
         raise ValueError("optimal, but no values")
     bound = re.search(r"^Lower bound:\s+(-?\d+\.\d+)$", log, re.MULTILINE)
-    return Answer(status.startswith("Optimal"), values, duals, float(bound[1]) - 1e-3 if bound else -math.inf)
+    reached = float(bound[1]) - 1e-3 if bound else -math.inf
+    return Answer(status.startswith("Optimal"), float(status.split()[-1]), values, duals, reached)
 
 
 _CHILD = (
@@ -162,9 +166,10 @@ def solve_with_pulp(solver: str, seconds: str, gap: str, relax: str) -> None:
     if model.status == pulp.LpStatusInfeasible:
         lines = ["Infeasible"]
     elif model.sol_status in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible):
-        lines = ["Optimal" if model.sol_status == pulp.LpSolutionOptimal else "Stopped"]
+        status = "Optimal" if model.sol_status == pulp.LpSolutionOptimal else "Stopped"
+        lines = [f"{status} - objective value {model.objective.valueOrDefault()}"]
         lines += [f"{name} {column.varValue} 0" for name, column in columns.items() if column.varValue]
         lines += [f"{name} 0 {row.pi}" for name, row in model.constraints.items() if row.pi]
     else:
-        lines = ["Stopped, no integer solution"]
+        lines = ["Stopped (no integer solution) - objective value 0"]
     Path("answer.txt").write_text("\n".join(lines))

@@ -6,16 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from autosolve.solver.clock import Clock
+from autosolve.solver.backend import SolverFailed
+from autosolve.solver.clock import Clock, OutOfTime
 from autosolve.solver.graph import Empty, Graph
+from autosolve.solver.ilp import Program
 from autosolve.solver.incumbent import Incumbent
 from autosolve.solver.memory import worst_rows
 from autosolve.solver.network import Network
-from autosolve.solver.problem import Edge, Floats, Ints, Problem
-from autosolve.solver.reductions import shrink
+from autosolve.solver.oversized import drop_slack_rows
+from autosolve.solver.problem import Edge, Floats, Ints, Problem, Solution
+from autosolve.solver.reductions import shrink_without_limit
 
 _BACKTRACKS = 2_000
-_REWEIGHTINGS = 12
+_REWEIGHTINGS = 8
+_NEW_ROWS = 64
+_ILP_NODES = 2_000
 
 
 def without_costs(problem: Problem) -> Problem:
@@ -78,12 +83,8 @@ def assign(network: Network, scores: Sequence[Floats], order: Sequence[int], clo
     return np.array([domain.argmax() for domain in domains], np.int64)
 
 
-def find_small(graph: Graph, best: Incumbent, clock: Clock) -> None:
-    """Offer small assignments of a graph without costs until one fits, weighing more each time the rows that overflow.
-
-    Raises Empty if the reductions show that nothing fits.
-    """
-    shrink(graph, clock)
+def offer_small(graph: Graph, best: Incumbent, clock: Clock) -> None:
+    """Offer small assignments of a graph without costs until one fits, weighing the highest rows more each time."""
     network = Network(graph)
     weights = np.full(len(network.room), 1 / max(len(network.room), 1))
     for _ in range(_REWEIGHTINGS):
@@ -93,8 +94,49 @@ def find_small(graph: Graph, best: Incumbent, clock: Clock) -> None:
         if picks is None:
             return
         best.offer(graph.expand(picks))
-        if best.cost < math.inf:
+        rows = worst_rows(network.excess(picks), _NEW_ROWS)
+        if not len(rows):
             return
         clock.check()
-        rows = worst_rows(network.excess(picks), 64)
-        weights[rows] += weights.sum() / max(len(rows), 1)
+        weights[rows] += weights.sum() / len(rows)
+
+
+def lowest_peak(problem: Problem, clock: Clock, solver: str | None) -> Solution:
+    """The allowed choices with the lowest peak that is found in time. It takes the ILP `solver` to be sure of it."""
+    lowest = Incumbent(replace(without_costs(problem), limit=-1.0))
+    graph = Graph(lowest.problem, lowest.usage.spans)
+    try:
+        shrink_without_limit(graph, Clock())
+        # No peak is below this limit, so the rows that always fit it do not matter.
+        graph.limit = float(graph.spans.profile(graph.base).max(initial=0.0))
+        drop_slack_rows(graph)
+        shrink_without_limit(graph, Clock())
+        offer_small(graph, lowest, clock)
+        if solver:
+            _minimise_overflow(graph, lowest, clock, solver)
+    except Empty:
+        lowest.prove(math.inf)
+    except (OutOfTime, SolverFailed):
+        pass
+    return lowest.solution({})
+
+
+def _minimise_overflow(graph: Graph, lowest: Incumbent, clock: Clock, solver: str) -> None:
+    times: set[int] = set()
+    choices = lowest.choices
+    while choices is not None and lowest.peak > graph.limit:
+        profile = lowest.usage.profile(choices)
+        priced = np.isin(lowest.usage.spans.times, list(times))
+        rows = worst_rows(profile - profile[priced].max(initial=graph.limit), _NEW_ROWS)
+        if not len(rows):
+            return
+        times.update(lowest.usage.spans.times[rows].tolist())
+        kept = np.flatnonzero(np.isin(graph.spans.times, list(times)))
+        if not len(kept) or not graph.costs:
+            return
+        part = graph.copy()
+        part.keep_rows(kept)
+        picks = Program(Network(part), solver, clock, lowest.peak).least_overflow(_ILP_NODES)
+        choices = None if picks is None else part.expand(picks)
+        if choices is not None:
+            lowest.offer(choices)

@@ -1,75 +1,95 @@
-"""Hands graphs to the ILP solver."""
+"""Hands graphs to the ILP solver, and survives its failures."""
 
-
-import heapq
-import itertools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from autosolve.solver.backend import SolverFailed
 from autosolve.solver.clock import Clock
 from autosolve.solver.graph import Empty, Graph
-from autosolve.solver.ilp import Program
+from autosolve.solver.ilp import Program, Relaxed, Result
 from autosolve.solver.incumbent import Incumbent
-from autosolve.solver.memory import join, worst_rows
+from autosolve.solver.memory import worst_rows
 from autosolve.solver.network import Network
 from autosolve.solver.problem import Floats
 from autosolve.solver.reductions import shrink
-from autosolve.solver.relaxation import Relaxation
+
+_NEW_ROWS = 64
 
 
 class Finisher:
-    """Solves graphs with the ILP solver, adding memory rows only when they are violated."""
+    """Only the memory rows at `times` reach the solver; a row joins them when an answer violates it."""
 
     def __init__(self, solver: str, clock: Clock) -> None:
-        self.solver, self._clock = solver, clock
+        self._solver, self._clock = solver, clock
+        self.times: set[int] = set()
         self.pairs = self.calls = 0
         self.failure: SolverFailed | None = None
-        self.times: set[int] = set()
 
-    def solve(self, graph: Graph, best: Incumbent, typical: float, *, reduce: bool = True, nodes: int | None = None) -> tuple[float, bool]:
-        """Offer the graph's optimum to `best`. Returns a bound for the graph, and whether the search finished."""
+    def solve(
+        self, graph: Graph, best: Incumbent, typical: float, *, reduce: bool = True, nodes: int | None = None
+    ) -> float:
+        """Offer the graph's optimum to `best`, and return a bound for the graph."""
         bound = -math.inf
         try:
+            if reduce:
+                shrink(graph, self._clock)
             while True:
                 part = graph.copy()
                 part.keep_rows(np.flatnonzero(np.isin(graph.spans.times, list(self.times))))
                 if reduce:
                     shrink(part, self._clock)
-                choices, reached, finished = self._solve_rows(part, best, typical, nodes)
-                bound = max(bound, reached)
-                if choices is None:
-                    return bound, finished
+                result = self._solve_rows(part, best, typical, nodes)
+                bound = max(bound, result.bound)
+                if result.picks is None:
+                    return bound
+                choices = part.expand(result.picks)
                 best.offer(choices)
-                rows = worst_rows(best.usage.profile(choices) - best.limit, 32)
+                rows = worst_rows(best.usage.profile(choices) - best.limit, _NEW_ROWS)
                 fresh = set(best.usage.spans.times[rows].tolist()) - self.times
-                if not len(rows) or bound >= best.cutoff:
-                    return bound, finished or bound >= best.cutoff
-                if not fresh or self._clock.left() <= 0:
-                    return bound, False
+                if not fresh or bound >= best.cutoff or self._clock.left() <= 0:
+                    return bound
                 self.times |= fresh
         except Empty:
-            return math.inf, True
+            return math.inf
         except SolverFailed as failure:
             self.failure = failure
-            return bound, False
+            return bound
 
-    def _solve_rows(self, graph: Graph, best: Incumbent, typical: float, nodes: int | None) -> tuple[np.ndarray | None, float, bool]:
+    def _solve_rows(self, graph: Graph, best: Incumbent, typical: float, nodes: int | None) -> Result:
         if not graph.costs:
-            return graph.expand(np.zeros(0, np.int64)), graph.constant, True
+            return Result(np.zeros(0, np.int64), graph.constant)
         network = Network(graph)
-        program = Program(network, self.solver, self._clock, typical)
+        program = Program(network, self._solver, self._clock, typical)
         self.pairs = max(self.pairs, program.pairs)
         while True:
             self.calls += 1
-            result = program.solve(best.cutoff, best.gap * best.bound * 0.5, nodes)
-            if result.picks is None:
-                return None, result.bound, result.finished
-            rows = worst_rows(network.excess(result.picks), 1)
-            if not len(rows):
-                return graph.expand(result.picks), result.bound, result.finished
+            result = program.solve(best.cutoff, best.gap * best.bound / 2, nodes)
+            rows = () if result.picks is None else worst_rows(network.excess(result.picks), 1)
+            if result.picks is None or not len(rows):
+                return result
             program.exclude(result.picks, rows[0])
 
-
+    def relax(self, network: Network, wanted: np.ndarray, fines: Floats, typical: float) -> Relaxed | None:
+        """The linear relaxation of the wanted choices, in the rows that have a fine for each byte of overflow."""
+        if self.failure:
+            return None
+        rows, graph = np.flatnonzero(fines), network.restricted(wanted)
+        graph.keep_rows(rows)
+        counts = np.add.reduceat(wanted, network.offsets[:-1], dtype=np.int64)
+        for node in np.array(network.nodes)[counts == 1].tolist():
+            graph.eliminate(node)
+        if not graph.costs or graph.constant == math.inf or max(map(np.max, graph.costs.values())) == math.inf:
+            return None
+        try:
+            self.calls += 1
+            relaxed = Program(Network(graph), self._solver, self._clock, typical).relax(fines[rows])
+        except SolverFailed as failure:
+            self.failure = failure
+            return None
+        if relaxed is None:
+            return None
+        prices, shares = np.zeros(len(fines)), wanted.astype(np.float64)
+        prices[rows] = relaxed.prices
+        shares[wanted & np.repeat(counts > 1, np.diff(network.offsets))] = relaxed.shares
+        return Relaxed(relaxed.value, prices, shares)

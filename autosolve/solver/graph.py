@@ -43,6 +43,7 @@ class Graph:
         self.loads: dict[int, dict[int, Floats]] = {node: {} for node in self.costs}
         self.touched = set(self.costs)
         self._trail: list[_Removal] = []
+        self._held: dict[int, int] = {}
         for edge in problem.edges:
             self.link(edge.first, edge.second, np.asarray(edge.costs, np.float64))
         self.limit = allowance(problem.limit)
@@ -59,6 +60,23 @@ class Graph:
         twin.messages = {node: dict(messages) for node, messages in self.messages.items()}
         twin.loads = {node: dict(loads) for node, loads in self.loads.items()}
         twin.touched, twin._trail = set(self.touched), list(self._trail)
+        return twin
+
+    def window(self, nodes: set[int], picks: Ints, cost: float) -> "Graph":
+        """A copy in which every other node is held at its pick. `cost` is what the picks cost."""
+        twin, chosen = self.copy(), dict(zip(self.costs, picks.tolist()))
+        twin._held = dict(self._held)
+        for node in [node for node in chosen if node not in nodes]:
+            twin._held[node] = self.labels[node][chosen[node]]
+            for other, matrix in self.links[node].items():
+                if other in nodes:
+                    twin.charge(other, matrix[chosen[node]])
+                    twin.unlink(node, other)
+            for load, sizes in self.loads[node].items():
+                twin._hold(node, load, sizes[[chosen[node]]])
+            twin._forget(node)
+        inside = sum(costs[chosen[node]] for node, costs in twin.costs.items())
+        twin.constant = cost - inside - sum(matrix[chosen[a], chosen[b]] for a, b, matrix in twin.edges())
         return twin
 
     def edges(self) -> Iterator[tuple[int, int, Floats]]:
@@ -158,7 +176,7 @@ class Graph:
 
     def expand(self, picks: Ints) -> Ints:
         """The original problem's choices, from an index for each node that is left."""
-        choices = [0] * self.size
+        choices = [self._held.get(node, 0) for node in range(self.size)]
         for (node, labels), pick in zip(self.labels.items(), picks.tolist()):
             choices[node] = labels[pick]
         for node, labels, costs, parents in reversed(self._trail):
@@ -195,6 +213,9 @@ class Graph:
         self._trail.append(_Removal(node, self.labels[node], costs, given))
         for other in list(self.links[node]):
             self.unlink(node, other)
+        self._forget(node)
+
+    def _forget(self, node: int) -> None:
         del self.costs[node], self.labels[node], self.links[node], self.messages[node], self.loads[node]
         self.touched.discard(node)
 

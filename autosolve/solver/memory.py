@@ -84,6 +84,11 @@ class Usage:
         sizes[self.loads] = self._bytes[self._first + choices[self.nodes]]
         return self.spans.profile(sizes)
 
+    def mixed_profile(self, shares: Floats) -> Floats:
+        """The profile of a fractional solution, which gives a share to each choice of each node."""
+        held = self._bytes * shares[self._slots]
+        return self.spans.profile(add_up(np.repeat(self.loads, self._lengths), held, self.spans.load_count))
+
     def charges(self, prices: Floats) -> Floats:
         """What each choice of each node pays for its bytes."""
         rents = np.repeat(self.spans.rents(prices)[self.loads], self._lengths)

@@ -88,6 +88,14 @@ class Messages:
             picks.append(int(pick))
         return np.array(picks, np.int64)
 
+    def remember(self) -> None:
+        self._remembered = self.prices, self._flat.copy()
+
+    def recall(self) -> None:
+        """Go back to the prices and the messages that were last remembered."""
+        self.set_prices(self._remembered[0])
+        self._flat[:] = self._remembered[1]
+
     def save(self) -> None:
         """Leave the messages in the graph, as a start for whatever is made from it."""
         nodes = self._network.nodes

@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autosolve.solver.finisher import Finisher
 from autosolve.solver.memory import worst_rows
+from autosolve.solver.network import Network
 from autosolve.solver.problem import Floats, Ints
 
-_NEW_ROWS = 8
+_NEW_ROWS = 64
+_MANY_ROWS = 6
+_REMEMBERED = 12
 _GROWTH = 4.0
 
 
@@ -22,38 +26,76 @@ class Column(NamedTuple):
 
 
 class Market:
-    """A price stays under its cap, which grows while it binds. `value` is the cost of a mixture that fits, or inf."""
+    """`shares` is the best known fractional solution, `value` its cost if it fits, and `prices` prove it the best.
 
-    def __init__(self, prices: Floats) -> None:
+    A price stays under its cap, which grows while it binds. A row without a cap has not overflowed yet.
+    """
+
+    def __init__(self, network: Network, prices: Floats, finisher: Finisher | None) -> None:
+        self._network, self._finisher = network, finisher
         self.prices, self.caps = prices, prices * 2
         self.columns: list[Column] = []
-        self.weights = np.zeros(0)
+        self.shares = np.zeros(len(network.costs))
         self.value = math.inf
 
     def add(self, column: Column) -> None:
         if not any(np.array_equal(column.picks, known.picks) for known in self.columns):
             self.columns.append(column)
 
+    def best(self, count: int, prices: Floats) -> list[Column]:
+        return sorted(self.columns, key=lambda column: column.priced(prices))[:count]
+
     def settle(self, typical: float) -> None:
-        """Find the best mixture, and the prices that prove it the best. `typical` is the size of a good cost."""
+        """Find the next prices. `typical` is the size of a good cost."""
+        if np.count_nonzero(self.caps) < _MANY_ROWS or not self._mix_choices(typical):
+            self._mix_solutions(typical)
+
+    def _mix_solutions(self, typical: float) -> None:
         costs = np.array([column.cost for column in self.columns])
         excess = np.array([column.excess for column in self.columns])
         for _ in range(4):
             rows = np.flatnonzero(self.caps)
             fines = excess[:, rows].T * (self.caps[rows, None] / typical)
-            self.weights, duals = _best_mixture((costs - costs.min()) / typical, fines)
-            over = self.weights @ excess - 1e-9 * (self.weights @ np.abs(excess))
-            fresh = worst_rows(np.where(self.caps > 0, 0.0, over), _NEW_ROWS)
+            weights, duals = _best_mixture((costs - costs.min()) / typical, fines)
             self.prices = np.zeros(len(self.caps))
             self.prices[rows] = duals * self.caps[rows]
-            if not len(fresh):
+            over = weights @ excess - 1e-9 * (weights @ np.abs(excess))
+            if not self._open_rows(over, typical):
                 break
-            self.caps[fresh] = self.caps.max() / 2 or typical / over.max() / len(fresh) / 4
-        self.value = math.inf if (over > 0).any() else float(self.weights @ costs)
-        self.caps[over > 0] *= _GROWTH
+        self.shares = np.zeros(len(self.shares))
+        for weight, column in zip(weights, self.columns):
+            self.shares[self._network.offsets[:-1] + column.picks] += weight
+        self._close(over, float(weights @ costs))
 
-    def mixture(self) -> list[tuple[float, Column]]:
-        return [(weight, column) for weight, column in zip(self.weights.tolist(), self.columns) if weight > 1e-9]
+    def _mix_choices(self, typical: float) -> bool:
+        """Mix the known solutions node by node, with the LP solver: many rows need far fewer solutions that way."""
+        network, wanted = self._network, self.shares > 1e-6
+        if len(self.columns) < 2 or not self._finisher:
+            return False
+        for column in self.columns[-_REMEMBERED:]:
+            wanted[network.offsets[:-1] + column.picks] = True
+        self._open_rows(self.columns[-1].excess, typical)
+        relaxed = self._finisher.relax(network, wanted, self.caps, typical)
+        if relaxed is None:
+            return False
+        value, self.prices, self.shares = relaxed
+        over = network.usage.mixed_profile(self.shares) - network.room * (1 + 1e-6)
+        self._close(over, value)
+        self._open_rows(over, typical)
+        return True
+
+    def _open_rows(self, over: Floats, typical: float) -> bool:
+        """Give a cap to the worst rows that overflow without one."""
+        rows = worst_rows(over, len(over))
+        rows = rows[self.caps[rows] == 0][:_NEW_ROWS]
+        if len(rows):
+            known = self.caps[self.caps > 0]
+            self.caps[rows] = np.median(known) if len(known) else typical / over[rows].sum() / 8
+        return bool(len(rows))
+
+    def _close(self, over: Floats, value: float) -> None:
+        self.value = math.inf if (over > 0).any() else value
+        self.caps[(over > 0) & (self.prices > 0.99 * self.caps)] *= _GROWTH
 
 
 def _best_mixture(costs: Floats, fines: Floats) -> tuple[Floats, Floats]:

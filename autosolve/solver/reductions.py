@@ -22,16 +22,21 @@ def shrink(graph: Graph, clock: Clock) -> None:
         raise Empty
 
 
+def shrink_without_limit(graph: Graph, clock: Clock) -> None:
+    """Apply the reductions that keep an optimum under every limit."""
+    while graph.touched:
+        for node in sorted(graph.touched):
+            clock.check()
+            _shrink_node(graph, node)
+
+
 def _settle(graph: Graph, clock: Clock) -> None:
     while True:
         drop_oversized(graph, clock)
         drop_slack_rows(graph)
         if not graph.touched:
             return
-        while graph.touched:
-            for node in sorted(graph.touched):
-                clock.check()
-                _shrink_node(graph, node)
+        shrink_without_limit(graph, clock)
 
 
 def _shrink_node(graph: Graph, node: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from autosolve.solver.clock import Clock
+from autosolve.solver.finisher import Finisher
 from autosolve.solver.floors import Floors
 from autosolve.solver.graph import Graph
 from autosolve.solver.incumbent import Incumbent
@@ -23,12 +24,12 @@ _BATCH = 4
 class Relaxation:
     """The graph must be shrunk. `prices` maps a time to the price of a byte, and may come from a related graph."""
 
-    def __init__(self, graph: Graph, prices: dict[int, float], best: Incumbent, clock: Clock) -> None:
+    def __init__(self, graph: Graph, prices: dict[int, float], best: Incumbent, clock: Clock, finisher: Finisher | None = None) -> None:
         self.graph, self._best, self._clock = graph, best, clock
         self.network = Network(graph)
         self.messages = Messages(self.network, clock)
         self.local = LocalSearch(self.network, clock)
-        self.market = Market(np.array([prices.get(time, 0.0) for time in graph.spans.times.tolist()]))
+        self.market = Market(self.network, np.array([prices.get(time, 0.0) for time in graph.spans.times.tolist()]), finisher)
         self.prices = self.market.prices
         self.bound = -math.inf
         self.sweeps = 0
@@ -42,8 +43,9 @@ class Relaxation:
         """Raise the bound until it is within `accuracy` of its limit, as a share of the way to the cutoff."""
         market, self._report = self.market, report
         end = self.sweeps + sweeps
+        prices = market.prices
         while self.sweeps < end and self.bound < self._best.cutoff:
-            prices, before = market.prices, self.bound
+            before = self.bound
             self._visit(prices, end, accuracy)
             with self._clock.phase("bound"):
                 market.settle(self.typical())
@@ -52,6 +54,8 @@ class Relaxation:
                 break
             if np.allclose(prices, market.prices, rtol=1e-2, atol=0) and self.bound - before <= tolerance / 10:
                 break
+            # Prices that did not raise the bound overshot, so the next ones stay nearer the best.
+            prices = market.prices if self.bound > before else (market.prices + self.prices) / 2
 
     def _missing(self) -> float:
         return min(self._best.cutoff - self.bound, 0.05 * self.typical())
@@ -74,7 +78,7 @@ class Relaxation:
         if found.cost == math.inf:
             found = found._replace(cost=latest - float(prices @ found.excess))
         self.market.add(found)
-        if os.environ.get("D"): print("     ", self.sweeps, f"{latest:.6g} {found.priced(prices):.6g} {known:.6g} ub {self._best.cost:.6g}", np.count_nonzero(prices), np.count_nonzero(self.market.caps), (found.excess>0).sum())
+        if os.environ.get("D"): print("     ", self.sweeps, f"{latest:.6g} {found.priced(prices):.6g} {known:.6g} ub {self._best.cost:.6g}", f'{self.market.value:.6g}',np.count_nonzero(prices), np.count_nonzero(self.market.caps), (found.excess>0).sum())
 
     def _sweep(self, prices: Floats, count: int) -> float:
         with self._clock.phase("bound"):
@@ -83,6 +87,7 @@ class Relaxation:
                 latest = self.messages.sweep()
                 if latest > self.bound:
                     self.bound, self.prices = latest, prices
+                    self.messages.remember()
                     if self._report:
                         self._report(latest)
         return latest
@@ -97,9 +102,7 @@ class Relaxation:
     def floors(self) -> Floors:
         """The reduced costs at the best prices. The messages stay in the graph for whatever is made from it."""
         with self._clock.phase("bound"):
-            if self.messages.prices is not self.prices:
-                self.messages.set_prices(self.prices)
-                self._sweep(self.prices, 2 * _BATCH)
+            self.messages.recall()
             self.messages.save()
             return Floors(self.network, self.messages, self._clock)
 
@@ -118,7 +121,7 @@ class Relaxation:
     def round(self) -> None:
         """Make solutions that fit out of those that the market mixes."""
         with self._clock.phase("heuristics"):
-            for _, column in sorted(self.market.mixture(), key=lambda part: -part[0])[:2]:
+            for column in self.market.best(2, self.prices):
                 picks = column.picks
                 if self.network.cost(picks) == math.inf:
                     continue

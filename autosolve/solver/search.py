@@ -1,5 +1,6 @@
 """Branch and bound over relaxations, until what is left of a branch is small enough for the ILP solver."""
 
+import contextlib
 import heapq
 import itertools
 import math
@@ -8,16 +9,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from autosolve.solver.branching import branches, windows
 from autosolve.solver.clock import Clock
 from autosolve.solver.finisher import Finisher
 from autosolve.solver.floors import Floors
 from autosolve.solver.graph import Empty, Graph
 from autosolve.solver.incumbent import Incumbent
-from autosolve.solver.problem import Ints
+from autosolve.solver.network import Network
 from autosolve.solver.reductions import shrink
 from autosolve.solver.relaxation import Relaxation
 
+# CBC solves this many pairs in about the time that one branch takes.
 ILP_PAIRS = int(os.environ.get("PAIRS", 5000))
+WINDOW_NODES = 300
+_ILP_NODES = 200
+_HEURISTIC_PERIOD = 8
 
 
 @dataclass(order=True)
@@ -30,22 +36,27 @@ class _Branch:
 
 
 class Search:
-    def __init__(self, best: Incumbent, finisher: Finisher, clock: Clock) -> None:
-        self._best, self._finisher, self._clock = best, finisher, clock
+    """Searches one graph, lowest bound first. Its bounds count only if the graph is the `whole` problem."""
+
+    def __init__(self, best: Incumbent, finisher: Finisher | None, clock: Clock, whole: bool = True) -> None:
+        self._best, self._finisher, self._clock, self._whole = best, finisher, clock, whole
         self._open: list[_Branch] = []
         self._numbers = itertools.count()
-        # The lowest bound of all that was set aside.
-        self._closed = math.inf
-        self._explored = 0
+        self._lowest_closed = math.inf
+        self.explored = 0
 
-    def run(self, graph: Graph) -> None:
-        self._push(self._best.bound, graph, {}, 0)
-        while self._open and not self._best.done:
-            branch = heapq.heappop(self._open)
-            try:
+    def run(self, graph: Graph, most: float = math.inf, prices: dict[int, float] | None = None) -> None:
+        """Explore at most this many branches."""
+        self._push(self._best.bound, graph, prices or {}, 0)
+        rng, next_windows = np.random.default_rng(0), 0
+        while self._open and not self._best.done and self.explored < most:
+            branch = self._open[0]
+            if most == math.inf and branch.depth and self.explored >= next_windows:
+                self._improve_windows(graph, branch.prices, rng)
+                next_windows = 2 * self.explored + 16
+            heapq.heappop(self._open)
+            with contextlib.suppress(Empty):
                 self._explore(branch)
-            except Empty:
-                pass
             self._prove(math.inf)
 
     def _push(self, bound: float, graph: Graph, prices: dict[int, float], depth: int) -> None:
@@ -53,76 +64,84 @@ class Search:
 
     def _prove(self, current: float) -> None:
         """`current` bounds the branch in hand."""
-        self._best.prove(min(current, self._closed, self._open[0].bound if self._open else math.inf))
+        if self._whole:
+            self._best.prove(min(current, self._lowest_closed, self._open[0].bound if self._open else math.inf))
 
-    def _close(self, bound: float) -> None:
-        self._closed = min(self._closed, bound)
+    def _close(self, bound: float) -> bool:
+        """Set aside solutions that have this bound, if it shows that they are not worth finding."""
+        if bound >= self._best.cutoff:
+            self._lowest_closed = min(self._lowest_closed, bound)
+        return bound >= self._best.cutoff
 
     def _explore(self, branch: _Branch) -> None:
         best, graph = self._best, branch.graph
+        if self._close(branch.bound):
+            return
         shrink(graph, self._clock)
         if not graph.costs:
             best.offer(graph.expand(np.zeros(0, np.int64)))
-            return self._close(graph.constant)
-        relaxation = Relaxation(graph, branch.prices, best, self._clock)
+            return
+        self.explored += 1
+        thorough = not branch.depth or self.explored % _HEURISTIC_PERIOD == 0
+        relaxation = Relaxation(graph, branch.prices, best, self._clock, self._finisher)
         relaxation.run(60 if branch.depth else 300, 0.2 if branch.depth else 0.1, self._prove)
         bound = max(branch.bound, relaxation.bound)
-        self._explored += 1
-        thorough = not branch.depth or self._explored % 8 == 0
         if bound < best.cutoff and thorough:
             relaxation.round()
-        if os.environ.get("T"): print("  node", self._explored, branch.depth, graph.sizes(), len(graph.spans.times), f"{branch.bound:.6g} -> {bound:.6g} {relaxation.market.value:.6g} ub {best.cost:.6g}", relaxation.sweeps, len(relaxation.market.mixture()), round(self._clock.left(),1))
-        if bound >= best.cutoff:
-            return self._close(bound)
+        if os.environ.get("T"): print("  node" if self._whole else "      sub", self.explored, branch.depth, graph.sizes(), len(graph.spans.times), f"{branch.bound:.6g} -> {bound:.6g} {relaxation.market.value:.6g} ub {best.cost:.6g}", relaxation.sweeps, len(relaxation.market.columns), round(self._clock.left(),1))
+        if self._close(bound):
+            return
         floors, prices = relaxation.floors(), relaxation.prices_by_time()
-        self._finisher.times |= set(prices)
-        threshold = floors.threshold(ILP_PAIRS, best.cutoff)
-        if (threshold >= best.cutoff or thorough) and not self._finisher.failure:
-            bound = max(bound, self._finish(relaxation, floors, threshold))
-            if os.environ.get("T"): print(f"     ilp thr {threshold:.6g} {bound:.6g} ub {best.cost:.6g}", self._finisher.calls, len(self._finisher.times), round(self._clock.left(),1))
-            if bound >= best.cutoff:
-                return self._close(bound)
-            self._prove(bound)
-        self._close(floors.choices[floors.choices >= best.cutoff].min(initial=math.inf))
+        bound = max(bound, floors.bound, self._finish(relaxation, floors, thorough))
+        if self._close(bound):
+            return
+        self._prove(bound)
         alive = floors.choices < best.cutoff
-        if alive.mean() < 0.7:
-            return self._push(bound, relaxation.network.restricted(alive), prices, branch.depth)
-        for side in _sides(relaxation, floors):
+        self._close(floors.choices[~alive].min(initial=math.inf))
+        # A graph that lost many choices is worth shrinking and bounding again before it is split.
+        split = alive.mean() > 0.7
+        for side, floor in branches(relaxation, floors) if split else [(alive, bound)]:
+            with contextlib.suppress(Empty):
+                self._push(max(bound, floor), relaxation.network.restricted(alive & side), prices, branch.depth + split)
+
+    def _finish(self, relaxation: Relaxation, floors: Floors, thorough: bool) -> float:
+        """Give the ILP solver the pairs with the lowest floors, and return a bound for the branch.
+
+        If those are all the pairs under the cutoff, that settles the branch. Otherwise it is only a way to find a
+        better answer, and the solutions met so far are added for the solver to cross.
+        """
+        best, finisher = self._best, self._finisher
+        if not finisher or finisher.failure:
+            return -math.inf
+        with self._clock.phase("bound"):
+            threshold, also = floors.threshold(ILP_PAIRS, best.cutoff), []
+            if threshold < best.cutoff:
+                if not thorough:
+                    return -math.inf
+                also = [column.picks for column in relaxation.market.best(12, relaxation.prices)]
+                if best.choices is not None:
+                    own = relaxation.graph.project(best.choices)
+                    also.append(np.where(own < 0, also[0], own))
             try:
-                self._push(max(bound, floors.choices[side].min()), relaxation.network.restricted(alive & side), prices, branch.depth + 1)
+                graph, rest = floors.under(threshold, also)
             except Empty:
-                pass
+                return threshold
+        finisher.times.update(relaxation.prices_by_time())
+        bound = min(rest, finisher.solve(graph, best, relaxation.typical(), nodes=_ILP_NODES))
+        if os.environ.get("T"): print(f"         ilp thr {threshold:.6g} {bound:.6g} ub {best.cost:.6g}", self._finisher.calls, len(self._finisher.times), round(self._clock.left(),1))
+        return bound
 
-    def _finish(self, relaxation: Relaxation, floors: Floors, threshold: float) -> float:
-        also = []
-        if threshold < self._best.cutoff:
-            also = [column.picks for _, column in relaxation.market.mixture()]
-            if self._best.choices is not None:
-                own = relaxation.graph.project(self._best.choices)
-                also.append(np.where(own < 0, also[0], own))
-        try:
-            graph, rest = floors.under(threshold, also)
-        except Empty:
-            return threshold
-        bound, _ = self._finisher.solve(graph, self._best, relaxation.typical(), nodes=200)
-        return min(bound, rest)
-
-
-def _sides(relaxation: Relaxation, floors: Floors) -> list[np.ndarray]:
-    """Two flat masks that split one node's choices: by bytes, at the node that the market's mixture blurs most."""
-    network = relaxation.network
-    weights, columns = zip(*relaxation.market.mixture())
-    charges = network.usage.charges(relaxation.prices)
-    paid = np.array([charges[network.offsets[:-1] + column.picks] for column in columns])
-    mean = np.array(weights) @ paid
-    spread = np.where(np.ptp(paid, axis=0) > 0, np.array(weights) @ np.abs(paid - mean), 0)
-    node = int(spread.argmax())
-    own = network.split(charges)[node]
-    left = own <= mean[node]
-    if not spread[node] > 0 or left.all() or not left.any():
-        ranked = network.split(floors.choices)
-        node = int(np.argmax([len(links) + 0.0 for links in network.links]))
-        left = np.arange(len(ranked[node])) == ranked[node].argmin()
-    sides = np.ones((2, len(charges)), bool)
-    sides[:, network.offsets[node] : network.offsets[node + 1]] = left, ~left
-    return list(sides)
+    def _improve_windows(self, graph: Graph, prices: dict[int, float], rng: np.random.Generator) -> None:
+        """Search each part of a large graph with the rest held, as branching multiplies the gaps of distant parts."""
+        best, before = self._best, math.inf
+        if len(graph.costs) < 2 * WINDOW_NODES:
+            return
+        network = Network(graph)
+        while best.choices is not None and best.cost < before - 0.1 * (best.cost - best.bound) and not best.done:
+            before = best.cost
+            for nodes in windows(network, WINDOW_NODES, rng):
+                picks = graph.project(best.choices)
+                if picks.min() < 0:
+                    return
+                window = graph.window(nodes, picks, network.cost(picks))
+                Search(best, self._finisher, self._clock, whole=False).run(window, 6, prices)
