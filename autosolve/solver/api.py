@@ -11,18 +11,19 @@ import numpy as np
 from autosolve.errors import InputError
 from autosolve.solver.backend import CBC, check_solver
 from autosolve.solver.clock import Clock, OutOfTime
-from autosolve.solver.feasibility import assign, lowest_peak, offer_small, without_costs
+from autosolve.solver.feasibility import assign, lowest_peak, offer_first, without_costs
 from autosolve.solver.finisher import Finisher
 from autosolve.solver.graph import Empty, Graph
 from autosolve.solver.incumbent import Incumbent, NoSolution, Progress, as_choices, validate
 from autosolve.solver.network import Network
 from autosolve.solver.problem import Problem, Solution
-from autosolve.solver.reductions import shrink
 from autosolve.solver.search import Search
 
 # A first answer is worth this many seconds, even if the deadline is nearer.
 _PATIENCE = 5.0
 _FEW_BRANCHES = 3
+# With more nodes than this, a first try without the limit takes too much of the time if it fails.
+_MANY_NODES = 5_000
 _PHASES = ("reduce", "bound", "heuristics", "ilp")
 
 
@@ -44,21 +45,23 @@ def solve(
     clock = Clock(time_limit)
     finisher = Finisher(check_solver(solver), clock)
     best = _begin(problem, start, gap, progress)
-    graph = Graph(problem, best.usage.spans)
-    statistics: dict[str, float] = {}
-    statistics |= graph.sizes()
+    graph = Graph(problem)
+    statistics: dict[str, float] = {**graph.sizes()}
+    patience = Clock(max(time_limit + 0.4, _PATIENCE))
     try:
-        if best.cost == math.inf:
+        if reduce and (problem.limit is None or len(problem.costs) <= _MANY_NODES):
+            with contextlib.suppress(OutOfTime):
+                _search_without_limit(graph, best, finisher, clock)
+        if best.cost == math.inf and not best.done:
             with clock.phase("heuristics"):
-                _offer_first(best, clock, Clock(max(time_limit, _PATIENCE)))
-        if reduce:
-            shrink(graph, clock)
-            statistics |= {f"reduced_{name}": size for name, size in graph.sizes().items()}
-            Search(best, finisher, clock).run(graph)
-        else:
-            for node, costs in graph.costs.items():
-                graph.keep(node, costs < np.inf)
-            best.prove(finisher.solve(graph, best, _typical(best), reduce=False))
+                offer_first(best, patience)
+        if not best.done:
+            clock.check()
+            graph = Graph(problem, best.usage.spans)
+            if reduce:
+                Search(best, finisher, clock).run(graph)
+            else:
+                _hand_over(graph, best, finisher)
     except Empty:
         best.prove(math.inf)
     except OutOfTime:
@@ -67,8 +70,7 @@ def solve(
         raise _no_solution(best, time_limit, finisher)
     if finisher.failure:
         warnings.warn(f"The solver {solver!r} was not used further, as {finisher.failure}.", stacklevel=2)
-    for name, size in graph.sizes().items():
-        statistics.setdefault(f"reduced_{name}", size)
+    statistics |= {f"reduced_{name}": size for name, size in graph.sizes().items()}
     statistics |= {"pairs_to_ilp": finisher.pairs, "ilp_calls": finisher.calls}
     return best.solution(statistics | {f"{name}_seconds": clock.phases.get(name, 0.0) for name in _PHASES})
 
@@ -76,7 +78,9 @@ def solve(
 def descend(problem: Problem, start: Sequence[int] | None = None) -> Solution:
     """Good choices found with no child process and no clock. If none fits, they have the lowest peak found."""
     best, clock = _begin(problem, start, 1e-3), Clock()
-    Search(best, None, clock).run(Graph(problem, best.usage.spans), _FEW_BRANCHES)
+    _search_without_limit(Graph(problem), best, None, clock, _FEW_BRANCHES)
+    if not best.done and problem.limit is not None:
+        Search(best, None, clock).run(Graph(problem, best.usage.spans), _FEW_BRANCHES)
     if best.cost < math.inf:
         return best.solution({})
     lowest = lowest_peak(problem, clock, None)
@@ -101,11 +105,20 @@ def _begin(problem: Problem, start: Sequence[int] | None, gap: float, progress: 
     return best
 
 
-def _offer_first(best: Incumbent, clock: Clock, patience: Clock) -> None:
-    """Find an answer that fits before anything slow starts."""
-    graph = Graph(without_costs(best.problem), best.usage.spans)
-    shrink(graph, patience)
-    offer_small(graph, best, clock)
+def _search_without_limit(
+    graph: Graph, best: Incumbent, finisher: Finisher | None, clock: Clock, most: float = math.inf
+) -> None:
+    """A graph without loads shrinks much further. Search it for as long as its best answer happens to fit."""
+    free = best.without_limit()
+    Search(free, finisher, clock).run(graph, most, give_up=lambda: best.done or free.cost < best.cost)
+
+
+def _hand_over(graph: Graph, best: Incumbent, finisher: Finisher) -> None:
+    for node, costs in graph.costs.items():
+        graph.keep(node, costs < np.inf)
+    least = sum(float(costs.min()) for costs in graph.costs.values())
+    typical = max(least, best.cost * 1e-3 if best.cost < math.inf else 0.0) or 1.0
+    best.prove(finisher.solve(graph, best, typical, reduce=False))
 
 
 def _cheapen(problem: Problem, start: Solution, limit: float, finisher: Finisher | None, clock: Clock) -> Solution:
@@ -114,13 +127,6 @@ def _cheapen(problem: Problem, start: Solution, limit: float, finisher: Finisher
     with contextlib.suppress(OutOfTime):
         Search(best, finisher, clock).run(Graph(best.problem, best.usage.spans), _FEW_BRANCHES)
     return best.solution({})
-
-
-def _typical(best: Incumbent) -> float:
-    """The size of a good cost, when no bound is known."""
-    least = sum(float(costs.min()) for costs in best.problem.costs)
-    known = best.cost if best.cost < math.inf else 0.0
-    return max(least, known * 1e-3) or 1.0
 
 
 def _no_solution(best: Incumbent, time_limit: float, finisher: Finisher) -> NoSolution:

@@ -15,10 +15,9 @@ from autosolve.solver.memory import worst_rows
 from autosolve.solver.network import Network
 from autosolve.solver.oversized import drop_slack_rows
 from autosolve.solver.problem import Edge, Floats, Ints, Problem, Solution
-from autosolve.solver.reductions import shrink_without_limit
+from autosolve.solver.reductions import shrink, shrink_without_limit
 
 _BACKTRACKS = 2_000
-_REWEIGHTINGS = 8
 _NEW_ROWS = 64
 _ILP_NODES = 2_000
 
@@ -83,11 +82,20 @@ def assign(network: Network, scores: Sequence[Floats], order: Sequence[int], clo
     return np.array([domain.argmax() for domain in domains], np.int64)
 
 
-def offer_small(graph: Graph, best: Incumbent, clock: Clock) -> None:
+def offer_first(best: Incumbent, clock: Clock) -> None:
+    """Find an answer that fits, quickly. Raises Empty if the reductions show that there is none."""
+    graph = Graph(without_costs(best.problem), best.usage.spans)
+    _offer_small(graph, best, clock, 1)
+    if best.cost == math.inf:
+        shrink(graph, clock)
+        _offer_small(graph, best, clock)
+
+
+def _offer_small(graph: Graph, best: Incumbent, clock: Clock, tries: int = 8) -> None:
     """Offer small assignments of a graph without costs until one fits, weighing the highest rows more each time."""
     network = Network(graph)
     weights = np.full(len(network.room), 1 / max(len(network.room), 1))
-    for _ in range(_REWEIGHTINGS):
+    for _ in range(tries):
         scores = network.priced(weights)
         order = np.argsort([-own.max() for own in scores], kind="stable").tolist()
         picks = assign(network, scores, order, clock)
@@ -111,7 +119,7 @@ def lowest_peak(problem: Problem, clock: Clock, solver: str | None) -> Solution:
         graph.limit = float(graph.spans.profile(graph.base).max(initial=0.0))
         drop_slack_rows(graph)
         shrink_without_limit(graph, Clock())
-        offer_small(graph, lowest, clock)
+        _offer_small(graph, lowest, clock)
         if solver:
             _minimise_overflow(graph, lowest, clock, solver)
     except Empty:

@@ -1,5 +1,6 @@
 """The best answer and the best bound so far. Every answer is checked against the problem's own arrays."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 
@@ -85,8 +86,16 @@ class Incumbent:
         self.cost = self.peak = math.inf
         self.bound = 0.0
         self._best = (math.inf, math.inf)
+        self._limited: Incumbent | None = None
         tables = [*problem.costs, *(edge.costs for edge in problem.edges)]
         self._whole = all(np.array_equal(table, np.floor(table)) for table in tables)
+
+    def without_limit(self) -> "Incumbent":
+        """A twin for the same problem with no limit, which passes its answers and bounds on to this one."""
+        twin = copy.copy(self)
+        twin.limit, twin._progress, twin._limited = math.inf, None, self
+        twin._best = (0.0, self.cost)
+        return twin
 
     @property
     def cutoff(self) -> float:
@@ -102,9 +111,12 @@ class Incumbent:
 
     def offer(self, choices: Ints) -> None:
         cost = cost_of(self.problem, choices)
-        if cost >= self.cost:
-            return
-        peak = float(self.usage.profile(choices).max(initial=0.0))
+        if cost < self.cost:
+            self._take(choices, cost, float(self.usage.profile(choices).max(initial=0.0)))
+
+    def _take(self, choices: Ints, cost: float, peak: float) -> None:
+        if self._limited:
+            self._limited._take(choices, cost, peak)
         rank = (max(0.0, peak - self.limit), cost)
         if rank < self._best:
             self._best, self.choices, self.peak = rank, choices, peak
@@ -120,6 +132,8 @@ class Incumbent:
         if bound > self.bound:
             self.bound = bound
             self._report()
+        if self._limited:
+            self._limited.prove(bound)
 
     def _report(self) -> None:
         self.bound = min(self.bound, self.cost)

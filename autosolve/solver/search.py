@@ -5,6 +5,7 @@ import heapq
 import itertools
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -45,7 +46,13 @@ class Search:
         self._lowest_closed = math.inf
         self.explored = 0
 
-    def run(self, graph: Graph, most: float = math.inf, prices: dict[int, float] | None = None) -> None:
+    def run(
+        self,
+        graph: Graph,
+        most: float = math.inf,
+        prices: dict[int, float] | None = None,
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> None:
         """Explore at most this many branches."""
         self._push(self._best.bound, graph, prices or {}, 0)
         rng, next_windows = np.random.default_rng(0), 0
@@ -58,6 +65,8 @@ class Search:
             with contextlib.suppress(Empty):
                 self._explore(branch)
             self._prove(math.inf)
+            if give_up():
+                return
 
     def _push(self, bound: float, graph: Graph, prices: dict[int, float], depth: int) -> None:
         heapq.heappush(self._open, _Branch(bound, next(self._numbers), graph, prices, depth))
