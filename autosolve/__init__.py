@@ -6,14 +6,36 @@ from typing import TYPE_CHECKING, Any
 from autosolve.errors import AutosolveError, CaptureError, InfeasibleError, InputError
 
 if TYPE_CHECKING:
+    from autosolve.planner.api import gathered, parallelize, plan, plan_of, shard_batch
+    from autosolve.planner.plans import Plan
+    from autosolve.rules import register_rule
+    from autosolve.runtime.whole import clip_grad_norm_
     from costmodels import Cluster
 
 # Loaded on first use, so that the solver and `--help` do not import torch.
 _HOMES = {
     "Cluster": "costmodels",
+    "Plan": "autosolve.planner.plans",
+    "clip_grad_norm_": "autosolve.runtime.whole",
+    "register_rule": "autosolve.rules",
+    **dict.fromkeys(["gathered", "parallelize", "plan", "plan_of", "shard_batch"], "autosolve.planner.api"),
 }
 
-__all__ = ["AutosolveError", "CaptureError", "Cluster", "InfeasibleError", "InputError"]
+__all__ = [
+    "AutosolveError",
+    "CaptureError",
+    "Cluster",
+    "InfeasibleError",
+    "InputError",
+    "Plan",
+    "clip_grad_norm_",
+    "gathered",
+    "parallelize",
+    "plan",
+    "plan_of",
+    "register_rule",
+    "shard_batch",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -128,3 +128,17 @@ def checkpoint_only_calls(applies: Callable[[], bool]) -> Iterator[None]:
         _replaced(module, "_checkpoint_without_reentrant_generator", generator),
     ):
         yield
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    """A DTensor's shard, without the autograd function of `to_local`."""
+    local: torch.Tensor = tensor._local_tensor
+    return local.wait() if hasattr(local, "wait") else local
+
+
+def dtensor_like(model: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor laid out as `model`, several times faster than `from_local`."""
+    if not model.is_contiguous():
+        stride = torch.empty(model.shape, device="meta").stride()
+        return type(model).from_local(local, model.device_mesh, model.placements, shape=model.shape, stride=stride)
+    return type(model)(local, model._spec, requires_grad=False)

@@ -60,6 +60,11 @@ class Call:
             return torch.Tag.nondeterministic_seeded in self.target.tags
         return bool(self.arguments.get("dropout"))
 
+    @property
+    def is_view(self) -> bool:
+        """Whether the results may share the first operand's memory."""
+        return isinstance(self.target, OpOverload) and any(r.alias_info for r in schema_of(self.target).returns)
+
     def operand(self, name: str) -> TensorSpec | None:
         """The tensor passed as `name`, if it is one."""
         slot = self.arguments.get(name)

@@ -52,6 +52,7 @@ class JointGraph:
     updates: dict[Source, fx.Node]  # what forward leaves in the sources that it changes
     module_outputs: list[ModuleOutput]
     differentiable: set[str]  # the outputs that would require a gradient in the plain model
+    functions: dict[str, list[str]]  # by module, the torch functions that its own code called
     notes: list[str] = field(default_factory=list)
 
 

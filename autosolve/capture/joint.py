@@ -108,8 +108,10 @@ class _Capture:
 
         given = {id(tensor) for tensor in trees.tensors_in(arguments).values()}
         values = list(arguments.items())
+        recorder.functions.clear()
         with torch.autocast("cpu", dtype=autocast or torch.bfloat16, enabled=autocast is not None):
             result = self.model(*(value for _, value in values[:positional]), **dict(values[positional:]))
+        functions = {path: list(names) for path, names in recorder.functions.items()}
         if any(id(tensor) not in given for tensor in trees.tensors_in(arguments).values()):
             raise CaptureError(
                 "The model stores tensors in one of its arguments, such as a cache, and a parallel model cannot hand "
@@ -138,6 +140,7 @@ class _Capture:
             updates,
             module_outputs,
             differentiable,
+            functions,
         )
 
     def _updates(self, places: list[tuple[Source, dict[str, Any], str]]) -> dict[Source, fx.Node]:

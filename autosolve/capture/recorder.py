@@ -2,6 +2,7 @@
 
 import bisect
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -57,6 +58,7 @@ class Recorder(DispatchMode):
         self.sources: list[Source] = []
         self.scope = Scope("")
         self.backward = False
+        self.functions: dict[str, list[str]] = defaultdict(list)
         self.last: fx.Node
         self._rewrites = rewrites
         self._calls: dict[Hashable, Call] = {}

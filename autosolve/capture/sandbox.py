@@ -20,17 +20,21 @@ from autosolve.torch_internals import OpOverload
 
 # Kernels and `torch.utils.checkpoint` are replaced for the whole process; other threads pass through them.
 _LOCK = threading.RLock()
+_QUERIES = frozenset({"__get__", "__set__", "__len__", "size", "dim", "numel", "is_floating_point", "is_contiguous"})
 _RAW_READS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
 
 
-class _RawReads(TorchFunctionMode):
-    """Catches the reads that go straight to a tensor's memory, past the dispatcher."""
+class _Functions(TorchFunctionMode):
+    """Notes the torch functions that each module calls, and catches the reads that go past the dispatcher."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if not (self.recorder.backward or name in _QUERIES or (name.startswith("_") and not name.endswith("__"))):
+            self.recorder.functions[self.recorder.scope.path].append(name)
         if func not in _RAW_READS:
             return func(*args, **(kwargs or {}))
         node = self.recorder.traced(args[0]).node
@@ -92,5 +96,5 @@ def recording(recorder: Recorder, general_path: bool) -> Iterator[None]:
         stack.enter_context(torch_internals.checkpoint_only_calls(is_capturing))
         stack.enter_context(torch_internals.functionalized())
         stack.enter_context(recorder)
-        stack.enter_context(_RawReads(recorder))
+        stack.enter_context(_Functions(recorder))
         yield

@@ -171,11 +171,11 @@ def layout_text(layout: Layout) -> str:
     return ",".join(map(str, layout))
 
 
-def parse_layout(text: str) -> Layout:
-    def placement(word: str) -> Placement:
-        if not word.startswith("S"):
-            return Unsplit(word)
-        dim, _, factor = word[1:].partition(".")
-        return Split(int(dim), int(factor) if factor else ENTIRE)
-
-    return tuple(map(placement, text.split(",")))
+def parse_layout(text: str, factors: Factors, mesh: Mesh) -> Layout | None:
+    """The layout by factor that `layout_text` wrote, if this tensor can have it."""
+    splits = [Split(dim, index) for dim, own in enumerate(factors) for index in range(len(own))]
+    known = {str(placement): placement for placement in (R, P, *splits)}
+    words = text.split(",")
+    if len(words) != len(mesh) or not all(word in known for word in words):
+        return None
+    return tuple(known[word] if size > 1 else R for word, size in zip(words, mesh))  # type: ignore[misc]

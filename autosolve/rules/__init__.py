@@ -14,6 +14,8 @@ def rule_of(call: Call) -> Rule | None:
     """The rule for a call, or `None` if it can only run replicated."""
     if call.target in TABLE:
         return TABLE[call.target](call)
+    if not call.inputs:
+        return replicated(call)  # such as arange: every rank makes it, and slices it for free
     if torch.Tag.pointwise in getattr(call.target, "tags", ()):
         return pointwise.pointwise(call)
     return None

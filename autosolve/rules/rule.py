@@ -106,6 +106,7 @@ def make_rule(
         frozenset(fixed),
         inner=frozenset(inner),
         averaged=frozenset(averaged),
+        aliases=call.is_view,
         shapes={name: tuple(map(_factors, sketch)) for name, sketch in (shapes or {}).items()},
         lengths={name: _factors(entry) for name, entry in (lengths or {}).items()},
         **properties,

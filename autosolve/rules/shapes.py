@@ -53,7 +53,7 @@ def reshape(call: Call) -> Rule:
         return entries
 
     source, target = sketch(before, "in"), sketch(after, "out")
-    return make_rule(call, [source], [target], sizes=sizes, shapes={"shape": target}, linear=FIRST, aliases=True)
+    return make_rule(call, [source], [target], sizes=sizes, shapes={"shape": target}, linear=FIRST)
 
 
 @rule_for(aten.permute.default, aten.transpose.int, aten.t.default)
@@ -63,15 +63,13 @@ def permute(call: Call) -> Rule:
     if call.target is not aten.permute.default and len(names) > 1:
         first, second = call.arguments.get("dim0", 0), call.arguments.get("dim1", 1)
         moved[first], moved[second] = moved[second], moved[first]
-    return make_rule(call, [names], [moved], linear=FIRST, aliases=True)
+    return make_rule(call, [names], [moved], linear=FIRST)
 
 
 @rule_for(aten.expand.default)
 def expand(call: Call) -> Rule:
     names = dims(len(result_of(call).shape))
-    return make_rule(
-        call, [dims(len(call.inputs[0].shape))], [names], shapes={"size": names}, linear=FIRST, aliases=True
-    )
+    return make_rule(call, [dims(len(call.inputs[0].shape))], [names], shapes={"size": names}, linear=FIRST)
 
 
 @rule_for(aten.slice.Tensor, aten.split_with_sizes.default, aten.split.Tensor)
@@ -80,7 +78,7 @@ def pieces(call: Call) -> Rule:
     sizes = {spec.shape[dim] for spec in call.outputs if spec}
     if call.target is not aten.split.Tensor or len(sizes) > 1 or call.inputs[0].shape[dim] == 0:
         names = with_whole(rank, dim)
-        return make_rule(call, [names], [names] * len(call.outputs), linear=FIRST, aliases=True)
+        return make_rule(call, [names], [names] * len(call.outputs), linear=FIRST)
     # Equal pieces, as of a fused projection: each can be split, if the operand is split within every piece.
     names = dims(rank)
     joined: list[str | list[str]] = list(names)
@@ -93,7 +91,6 @@ def pieces(call: Call) -> Rule:
         inner=["piece"],
         lengths={"split_size": names[dim]},
         linear=FIRST,
-        aliases=True,
     )
 
 
@@ -124,7 +121,7 @@ def stack(call: Call) -> Rule:
 def select(call: Call) -> Rule:
     names = with_whole(len(call.inputs[0].shape), call.arguments["dim"])
     each = [name for name in names if name != WHOLE]
-    return make_rule(call, [names], [each] * len(call.outputs), linear=FIRST, aliases=True)
+    return make_rule(call, [names], [each] * len(call.outputs), linear=FIRST)
 
 
 @rule_for(aten.slice_backward.default, aten.select_backward.default)
@@ -134,6 +131,12 @@ def into_zeros(call: Call) -> Rule:
     if call.target is aten.select_backward.default:
         del source[dim]
     return make_rule(call, [source], [target], whole=[target[dim]], shapes={"input_sizes": target}, linear=FIRST)
+
+
+@rule_for(aten.flip.default)
+def flip(call: Call) -> Rule:
+    names = with_whole(len(call.inputs[0].shape), *call.arguments["dims"])
+    return make_rule(call, [names], [names], linear=FIRST)
 
 
 @rule_for(aten.constant_pad_nd.default)

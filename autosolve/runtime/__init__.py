@@ -1,0 +1,1 @@
+"""DTensor parameters, the program on one rank, and its place in autograd."""

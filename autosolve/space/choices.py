@@ -12,6 +12,7 @@ from autosolve.layout.layouts import Layout, Mesh, Sharding, TensorType, from_sh
 from autosolve.solver.problem import Floats
 from autosolve.space.dataflow import FREE, Anatomy, Operation, Pin
 from autosolve.space.optimizers import Optimizer
+from autosolve.space.pins import pin_text
 from autosolve.space.strategies import Option, Splitting, Strategy, strategy_text
 from costmodels.kernels import Stream
 from costmodels.model import CostModel
@@ -47,7 +48,7 @@ def tensor_type(anatomy: Anatomy, itemsize: int, **properties: object) -> Tensor
 
 
 def sharding_text(sharding: Sharding) -> str:
-    return ",".join("R" if dim is None else f"S{dim}" for dim in sharding)
+    return ",".join(pin_text(sharding))
 
 
 def anatomies_of(operation: Operation) -> tuple[Anatomy | None, ...]:

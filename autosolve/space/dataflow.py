@@ -1,12 +1,14 @@
 """The joint graph as the planner sees it: operations in the order in which they run, and the values between them."""
 
+import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import torch
 
 from autosolve.capture import Call, JointGraph, Scope, Source, TensorSpec
-from autosolve.layout.layouts import ENTIRE, Factors, Layout, Split
+from autosolve.layout.layouts import Factors, Layout, Split
 from autosolve.rules import Rule
 
 # A source brings a tensor in, and the last three take one out. An anchor holds a module's output to its pin.
@@ -21,6 +23,10 @@ class Anatomy(NamedTuple):
     factors: Factors
     roles: frozenset[tuple[Split, str]] = frozenset()
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(math.prod, self.factors))
+
 
 @dataclass(frozen=True, eq=False)
 class View:
@@ -30,13 +36,15 @@ class View:
     to_base: dict[Split, Split]  # in the order of the view's own factors
     contiguous: bool
 
+    @cached_property
+    def from_base(self) -> dict[Split, Split]:
+        return {base: own for own, base in self.to_base.items()}
+
     def layout_of_base(self, layout: Layout) -> Layout:
         return tuple(self.to_base[placement] if isinstance(placement, Split) else placement for placement in layout)
 
     def layout_of_view(self, layout: Layout) -> Layout:
-        from_base = {base: own for own, base in self.to_base.items()}
-        assert not any(isinstance(placement, Split) and placement.factor == ENTIRE for placement in layout)
-        return tuple(from_base[placement] if isinstance(placement, Split) else placement for placement in layout)
+        return tuple(self.from_base[placement] if isinstance(placement, Split) else placement for placement in layout)
 
 
 @dataclass(eq=False, slots=True)
@@ -74,6 +82,7 @@ class Operation:
     block: "Block | None" = None
     key: str = ""  # names the operation alike in every capture of the model
     fallback: bool = False
+    recomputed: bool = False
 
     @property
     def name(self) -> str:

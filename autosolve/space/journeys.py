@@ -16,7 +16,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autosolve.layout.layouts import ENTIRE, MAX, Layout, P, R, Split, TensorType, layout_text, layouts, local_shape
+from autosolve.layout.layouts import (
+    ENTIRE,
+    MAX,
+    Layout,
+    P,
+    R,
+    Split,
+    TensorType,
+    layout_text,
+    layouts,
+    local_shape,
+    parse_layout,
+)
 from autosolve.layout.routes import Router
 from autosolve.solver.problem import Floats
 from autosolve.space.analysis import is_contiguous
@@ -82,7 +94,8 @@ def end_type(end: Operation, exposed: float) -> TensorType:
 
 def stop_key(value: Value, role: str) -> str:
     """Layouts count factors, so one is reused only for a value with as many."""
-    return f"{value.producer.key} {role} {value.index} {''.join(str(len(own)) for own in value.anatomy.factors)}"
+    counts = "".join(str(len(own)) for own in value.anatomy.factors)
+    return f"{value.producer.key} {'recomputed' if value.producer.recomputed else role} {value.index} {counts}"
 
 
 def _by_factor(layout: Layout) -> bool:
@@ -156,10 +169,11 @@ class Journeys:
         theirs = dict.fromkeys(layout for stop in neighbours for layout in stop.layouts)
         present = [{R, *placements} for placements in zip(*theirs)]
         candidates = {layout: None for layout in usual if all(map(set.__contains__, present, layout))} | theirs
-        barred = {MAX} if sums else {MAX, P}
+        barred = {MAX} if sums and tensor.summable else {MAX, P}
         choices = [layout for layout in candidates if _by_factor(layout) and barred.isdisjoint(layout)]
-        if (hint := self.chooser.hints.get(stop_key(value, role))) is not None:
-            choices = [layout for layout in (*choices, *usual) if layout_text(layout) == hint][:1] or choices
+        hint = parse_layout(self.chooser.hints.get(stop_key(value, role), ""), tensor.factors, self.router.mesh)
+        if hint is not None:
+            choices = [hint]
         return Stop(self.new_variable(len(choices)), choices, list(map(layout_text, choices)))
 
     def _keep(self, journey: Journey, value: Value, made: Stop, last: Stop, uses: list[Use]) -> Stop:

@@ -47,12 +47,16 @@ def _parse_placement(glob: str, placement: Any) -> int | str | None:
     raise InputError(f'The pin "{glob}" holds {placement!r}, which cannot be pinned. {_HOW}')
 
 
+def pin_text(pin: Pin) -> list[str]:
+    return ["R" if dim is None else FREE if dim == FREE else f"S{dim}" for dim in pin]
+
+
 def to_placements(sharding: Sequence[int | None]) -> tuple[Placement, ...]:
     return tuple(Replicate() if dim is None else Shard(dim) for dim in sharding)
 
 
 def resolve_pins(
-    pins: Mapping[str, Pin], graph: JointGraph, aliases: Mapping[str, str], axes: int, spread_inputs: frozenset[str]
+    pins: Mapping[str, Pin], graph: JointGraph, aliases: Mapping[str, str], axes: int, spread: Mapping[str, Pin]
 ) -> Ends:
     """`aliases` maps every name of a parameter to its first. A glob that matches a tensor is not tried on modules."""
     shapes = {(source.kind, source.name): source.node.meta["spec"].shape for source in graph.sources}
@@ -75,7 +79,9 @@ def resolve_pins(
                 )
             resolved[kind][name] = tuple(old if new == FREE else new for old, new in zip(earlier, fitted))
             origins[kind, name] = glob
-    return Ends(axes, spread_inputs=spread_inputs, **resolved)
+    # An example that is already a DTensor says where the input will be, if it is on a mesh like this one.
+    resolved["inputs"] = {name: own for name, own in spread.items() if len(own) == axes} | resolved["inputs"]
+    return Ends(axes, spread_inputs=frozenset(spread), **resolved)
 
 
 def _matches(

@@ -1,0 +1,146 @@
+"""What a plan remembers of its model, so that it can refuse another and name the difference.
+
+It is in terms of the model's own code (classes, parameters, torch functions), which a new release of autosolve does
+not change.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from autosolve.capture import JointGraph, Precision, capture
+from autosolve.capture.sandbox import active_autocast
+from autosolve.errors import InputError
+
+
+@dataclass(frozen=True)
+class Identity:
+    classes: dict[str, str]
+    parameters: dict[str, str]
+    functions: dict[str, str]
+    # How to call the model again as it was planned. `None` if an argument is an object that JSON cannot hold.
+    example: Any
+    evaluating: list[str]
+    training: bool
+    autocast: str | None
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is no dtype")
+    return dtype
+
+
+def identify(model: nn.Module, args: Any, kwargs: Any, graph: JointGraph, training: bool) -> Identity:
+    try:
+        example = _encode([list(args), dict(kwargs)])
+    except TypeError:
+        example = None
+    evaluating = [path for path, module in model.named_modules() if not module.training]
+    autocast = active_autocast()
+    return Identity(
+        *_structure(model), _functions(graph), example, evaluating, training, autocast and dtype_name(autocast)
+    )
+
+
+def check_same_model(identity: Identity, model: nn.Module, precision: Precision) -> None:
+    classes, parameters = _structure(model)
+    _compare("the module", identity.classes, classes)
+    _compare("the parameter", identity.parameters, parameters)
+    if identity.example is None:
+        return
+    with _as_planned(identity, model), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        args, kwargs = decode(identity.example)
+        functions = _functions(capture(model, args, kwargs, precision, identity.training))
+    for path in identity.functions | functions:
+        planned, found = (side.get(path, "").split() for side in (identity.functions, functions))
+        if planned != found:
+            at = next(i for i, pair in enumerate(zip([*planned, ""], [*found, ""])) if pair[0] != pair[1])
+            was, now = (" ".join(side[at : at + 1]) or "nothing" for side in (planned, found))
+            raise _another_model(f'the module "{path or classes[""]}" called {was}, and here it calls {now}')
+
+
+def _structure(model: nn.Module) -> tuple[dict[str, str], dict[str, str]]:
+    classes = {path: type(module).__name__ for path, module in model.named_modules()}
+    return classes, {name: f"{list(p.shape)} {dtype_name(p.dtype)}" for name, p in model.named_parameters()}
+
+
+def _functions(graph: JointGraph) -> dict[str, str]:
+    return {path: " ".join(names) for path, names in graph.functions.items() if names}
+
+
+def _compare(what: str, planned: Mapping[str, str], found: Mapping[str, str]) -> None:
+    for name in {**planned, **found}:
+        if planned.get(name) != found.get(name):
+            subject = f'{what} "{name}"' if name else "the model"
+            raise _another_model(
+                f"{subject} was {planned.get(name, 'absent')}, and here it is {found.get(name, 'absent')}"
+            )
+
+
+def _another_model(difference: str) -> InputError:
+    return InputError(f"The plan is for another model: when it was made, {difference}. Plan this model anew.")
+
+
+@contextlib.contextmanager
+def _as_planned(identity: Identity, model: nn.Module) -> Iterator[None]:
+    modes, evaluating = {module: module.training for module in model.modules()}, set(identity.evaluating)
+    dtype = dtype_named(identity.autocast or "bfloat16")
+    try:
+        for path, module in model.named_modules():
+            module.training = path not in evaluating
+        with torch.autocast("cpu", dtype, enabled=identity.autocast is not None), _without_cuda_autocast():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _without_cuda_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled("cuda") else contextlib.nullcontext()
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return {"tensor": [list(value.shape), dtype_name(value.dtype), value.requires_grad]}
+    if isinstance(value, torch.dtype):
+        return {"dtype": dtype_name(value)}
+    if type(value) is float:
+        return {"float": repr(value)}
+    if type(value) in (type(None), bool, int, str):
+        return value
+    if type(value) is dict:
+        return {"dict": [[_encode(key), _encode(item)] for key, item in value.items()]}
+    if type(value) in (list, tuple):
+        return {type(value).__name__: list(map(_encode, value))}
+    raise TypeError(type(value))
+
+
+def decode(data: Any) -> Any:
+    """The example's arguments, with meta tensors."""
+    if not isinstance(data, dict):
+        return data
+    ((kind, content),) = data.items()
+    match kind:
+        case "tensor":
+            return torch.empty(content[0], dtype=dtype_named(content[1]), device="meta", requires_grad=content[2])
+        case "dtype":
+            return dtype_named(content)
+        case "float":
+            return float(content)
+        case "dict":
+            return {decode(key): decode(item) for key, item in content}
+        case "list" | "tuple":
+            return (list if kind == "list" else tuple)(map(decode, content))
+    raise ValueError(f"{kind!r} is no kind of argument")

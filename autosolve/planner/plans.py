@@ -1,0 +1,67 @@
+"""The plan: what was decided for one model on one mesh, and what is predicted of it."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from autosolve.capture.modules import RUNNER
+from autosolve.errors import InputError
+from autosolve.planner import plan_file
+from autosolve.planner.identity import Identity, check_same_model
+from autosolve.program.blueprint import Blueprint
+from autosolve.report.facts import Facts
+from autosolve.report.summary import as_text
+from autosolve.runtime import world
+from autosolve.runtime.runner import Runner
+from autosolve.runtime.weights import Weights, distribute
+from autosolve.space.pins import to_placements
+from costmodels.files import write_atomically
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Facts):
+    """Made by `autosolve.plan` or `Plan.load`. docs/api.md lists its fields."""
+
+    _blueprint: Blueprint = field(compare=False)
+    _identity: Identity = field(compare=False)
+    recipe: Any = None
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def apply(self, model: Model, mesh: DeviceMesh | None = None, *, weights: Weights = None) -> Model:
+        """Shards the model in place and returns it. Call it on every rank, before the optimizer is built."""
+        blueprint = self._blueprint
+        world.start()
+        with world.together("checking the model against the plan"):
+            check_plain(model)
+            if mesh is not None and not isinstance(mesh, DeviceMesh):
+                raise InputError(f"mesh is {mesh!r}; give a DeviceMesh, or leave it out for the plan's own.")
+            check_same_model(self._identity, model, blueprint.precision)
+        if len(set(world.gather(blueprint.digest()))) > 1:
+            raise InputError("The ranks hold different plans. Load the same file on all, or use autosolve.parallelize.")
+        job = world.join(blueprint.axes, mesh)
+        distribute(model, job, {name: to_placements(own) for name, own in blueprint.parameters.items()}, weights)
+        Runner(model, job, blueprint, self).install()
+        return model
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(path, plan_file.to_text(self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        return cls(**plan_file.read(path))
+
+
+def check_plain(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}. Wrap it in one.")
+    for path, module in model.named_modules():
+        if RUNNER in vars(module):
+            which = f'Its part "{path}"' if path else "It"
+            raise InputError(f"{which} is already a parallel model. Plan and apply once, on the whole plain model.")

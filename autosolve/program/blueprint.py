@@ -1,0 +1,80 @@
+"""What was decided for a model, in a form that carries over to its other graphs: another shape, `eval()`, and so on."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from autosolve.capture import JointGraph, Precision
+from autosolve.layout.layouts import Mesh, Sharding
+from autosolve.layout.routes import Router
+from autosolve.program.emission import emit
+from autosolve.program.instructions import Program
+from autosolve.program.passes import finish
+from autosolve.solver import descend
+from autosolve.space.analysis import analyse
+from autosolve.space.choices import Chooser
+from autosolve.space.dataflow import Pin
+from autosolve.space.formulation import Formulation
+from autosolve.space.lowering import Ends
+from autosolve.space.recomputation import recompute
+from costmodels import Cluster
+from costmodels.model import CostModel
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    cluster: Cluster
+    axes: dict[str, int]
+    copy_efficiency: float | None
+    precision: Precision
+    exposed: float
+    window: int
+    parameters: dict[str, Sharding]
+    module_pins: dict[str, Pin]
+    output_pins: dict[str, Pin]
+    hints: dict[str, str]
+    recomputed: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def mesh(self) -> Mesh:
+        return tuple(self.axes.values())
+
+    def digest(self) -> bytes:
+        parts = [sorted(part.items()) if isinstance(part, dict) else part for part in vars(self).values()]
+        return hashlib.sha256(repr([self.cluster.to_dict(), self.mesh, *parts[1:]]).encode()).digest()
+
+
+class Adaptation:
+    """The blueprint's choices on one graph. Parameters stay where they are; only what is new is left to choose."""
+
+    def __init__(self, blueprint: Blueprint, graph: JointGraph, spread: Mapping[str, Sharding], router: Router) -> None:
+        self.blueprint, self.router = blueprint, router
+        shapes = {name: node.meta["spec"].shape for name, node in graph.outputs.items()}
+        self.ends = Ends(
+            len(blueprint.axes),
+            blueprint.parameters,
+            spread,
+            {name: pin for name, pin in blueprint.output_pins.items() if _fits(pin, shapes.get(name, ()))},
+            blueprint.module_pins,
+            frozenset(spread),
+        )
+        operations = recompute(analyse(graph, self.ends, blueprint.precision), blueprint.recomputed)
+        chooser = Chooser(blueprint.mesh, router.costs, None, hints=blueprint.hints)
+        self.formulation = Formulation(operations, chooser, router, blueprint.exposed)
+
+    def choose(self) -> Sequence[int]:
+        problem = replace(self.formulation.problem(None), loads=())
+        if all(len(costs) == 1 for costs in problem.costs):
+            return [0] * len(problem.costs)
+        return descend(problem).choices
+
+    def program(self, picks: Sequence[int]) -> Program:
+        return finish(emit(self.formulation, picks), self.router.costs, self.blueprint.window)
+
+
+def router_for(blueprint: Blueprint) -> Router:
+    return Router(blueprint.mesh, CostModel(blueprint.cluster, blueprint.mesh, blueprint.copy_efficiency))
+
+
+def _fits(pin: Pin, shape: Sequence[int]) -> bool:
+    return all(dim < len(shape) for dim in pin if isinstance(dim, int))

@@ -1,0 +1,232 @@
+"""Writes out a solution: each operation on its shards, and the redistributions that the solver priced."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from autosolve.layout.layouts import Layout, TensorType, local_shape
+from autosolve.program.instructions import (
+    SEED,
+    Cast,
+    Compute,
+    End,
+    Exchange,
+    Instruction,
+    Piece,
+    Program,
+    Register,
+    Reorder,
+    Store,
+    Transfer,
+    Trim,
+)
+from autosolve.space.dataflow import Operation, Value, View
+from autosolve.space.formulation import Formulation
+from autosolve.space.journeys import AS_STORED, end_type, value_type
+from autosolve.space.strategies import Strategy, stored_bytes
+from costmodels.kernels import Stream
+
+Item = Instruction | Exchange | Transfer
+
+
+@dataclass
+class Draft:
+    """A program before its passes. `program` has the registers and ends, and no instructions yet."""
+
+    program: Program
+    forward: list[Item]
+    backward: list[Item]
+
+
+@dataclass(frozen=True)
+class _Held:
+    register: int
+    layout: Layout
+    dtype: torch.dtype
+
+
+def emit(formulation: Formulation, picks: Sequence[int]) -> Draft:
+    return _Emitter(formulation, picks).run()
+
+
+class _Emitter:
+    def __init__(self, formulation: Formulation, picks: Sequence[int]) -> None:
+        self.formulation, self.picks = formulation, picks
+        self.router, self.mesh, self.costs = formulation.router, formulation.router.mesh, formulation.router.costs
+        self.program = Program(self.mesh, [Register(0, SEED)], {})
+        self.items: list[Item] = []
+        self.made: dict[Value, _Held] = {}
+        self.latest: dict[Value, _Held] = {}  # at the last stop that the value has reached
+        self.reached: set[tuple[Value, str]] = set()
+        self.forward_registers = 0
+        self._types: dict[int, TensorType] = {}
+        self._sizes: dict[tuple[int, Strategy], list[int]] = {}
+
+    def run(self) -> Draft:
+        forward: list[Item] = []
+        backward: list[Item] = []
+        for time, operation in enumerate(self.formulation.operations):
+            self.items = backward if operation.backward else forward
+            pick = self.picks[self.formulation.variable[operation]]
+            layouts = [tensor[pick] for tensor in self.formulation.choices[operation].layouts]
+            if operation.kind == "call":
+                self._call(operation, pick, layouts)
+            elif operation.kind == "source":
+                self._source(operation, pick, layouts[0])
+            else:
+                self._end(operation, pick, layouts)
+            if not operation.backward:
+                for value in dict.fromkeys(
+                    [*(value for value, _ in operation.operands), *filter(None, operation.results)]
+                ):
+                    self._keep_after(value, time)
+                self.forward_registers = len(self.program.registers)
+        return Draft(self.program, forward, backward)
+
+    def _define(self, value: Value, held: _Held) -> None:
+        self.made[value] = self.latest[value] = held
+
+    def _source(self, operation: Operation, pick: int, layout: Layout) -> None:
+        value, source = operation.results[0], operation.source
+        assert value and source
+        register = self._register(value.anatomy.factors, layout, source.dtype)
+        self.program.ends[operation] = End(register, self.formulation.choices[operation].shardings[pick])
+        self._define(value, _Held(register, layout, source.dtype))
+
+    def _call(self, operation: Operation, pick: int, layouts: list[Layout]) -> None:
+        choices = self.formulation.choices[operation]
+        splitting, strategy = choices.splitting, choices.strategies[pick]
+        assert splitting is not None
+        inputs = []
+        for (value, view), layout in zip(operation.operands, layouts):
+            held = self._bring(value, view.layout_of_base(layout) if view else layout, operation.backward)
+            inputs.append(self._view(value, held, view, self.items).register)
+        if (key := (id(splitting), strategy)) not in self._sizes:
+            shapes = splitting.shapes(splitting.sizes(strategy, self.mesh))
+            self._sizes[key] = [
+                stored_bytes(spec, shape) if spec else 0 for spec, shape in zip(splitting.specs, shapes)
+            ]
+        count, outputs = len(inputs), []
+        for value, layout, size in zip(operation.results, layouts[count:], self._sizes[key][count:]):
+            outputs.append(self.program.new_register(size, inputs[0] if splitting.rule.aliases else None))
+            if value:
+                self._define(value, _Held(outputs[-1], layout, value.spec.dtype))
+        inputs += [SEED] * splitting.call.random
+        self.items.append(Compute(tuple(inputs), tuple(outputs), choices.seconds[pick], operation, splitting, strategy))
+
+    def _end(self, operation: Operation, pick: int, layouts: list[Layout]) -> None:
+        (value, view), source = operation.operands[0], operation.source
+        tensor = end_type(operation, self.formulation.exposed)
+        is_weight_gradient = operation.kind == "gradient" and source is not None and source.kind == "parameter"
+        start = self._shared(value, operation.backward)
+        items: list[Item] = []
+        held = self._view(value, self._cast(start, value.spec.dtype, items), view, items)
+        wire = value.wire or value.spec.dtype
+        if held.layout != layouts[0]:
+            held = self._route(
+                tensor, self._cast(held, wire, items), layouts[0], items, "gradients" if value.wire else ""
+            )
+        held = self._cast(held, source.dtype if source else value.spec.dtype, items)
+        if operation.kind == "anchor":
+            assert operation.results[0]
+            self._define(operation.results[0], _Held(held.register, layouts[1], held.dtype))
+        else:
+            result = self.program.new_register(self.program.registers[held.register].bytes, held.register)
+            items.append(Store((held.register,), (result,), 0.0, operation))
+            self.program.ends[operation] = End(result, self.formulation.choices[operation].shardings[pick])
+        self._append(items, movable=is_weight_gradient)
+
+    def _append(self, items: list[Item], movable: bool) -> None:
+        if not (movable and any(isinstance(item, Exchange) for item in items)):
+            self.items += items
+            return
+        transfer = Transfer()
+        for item in items:
+            if isinstance(item, Exchange):
+                transfer.exchanges.append(item)
+                transfer.local.append([])
+            elif isinstance(item, Instruction):
+                transfer.local[-1].append(item)
+        self.items.append(transfer)
+
+    def _stop(self, value: Value, role: str) -> Layout | None:
+        stop = self.formulation.journeys[value].stops.get(role)
+        return None if stop is None else stop.layouts[self.picks[stop.variable]]
+
+    def _shared(self, value: Value, backward: bool) -> _Held:
+        """Where this pass's uses of the value start from."""
+        role = "forward" if backward == value.producer.backward else "backward"
+        if (value, role) not in self.reached and (layout := self._stop(value, role)) is not None:
+            self.reached.add((value, role))
+            self.latest[value] = self._convert(value, self.latest[value], layout, backward)
+        return self.latest[value]
+
+    def _bring(self, value: Value, layout: Layout, backward: bool) -> _Held:
+        held = self._convert(value, self._shared(value, backward), layout, backward)
+        if not backward and (value, "forward") not in self.reached:
+            self.latest[value] = held
+        return held
+
+    def _keep_after(self, value: Value, time: int) -> None:
+        """Once forward is done with a value, brings it to the layout in which it waits for backward."""
+        uses = self.formulation.uses.get(value)
+        if not uses or not uses[-1][1].backward or any(t > time and not user.backward for t, user, _ in uses):
+            return
+        stop = self.formulation.journeys[value].stops.get("kept")
+        made, layout = self.made[value], self._stop(value, "kept")
+        if stop is None or layout is None or stop.texts[self.picks[stop.variable]].startswith(AS_STORED):
+            self.latest[value] = made
+        elif layout != self.latest[value].layout:
+            self.latest[value] = (
+                made if layout == made.layout else self._convert(value, self.latest[value], layout, False)
+            )
+
+    def _convert(self, value: Value, held: _Held, layout: Layout, backward: bool) -> _Held:
+        if held.layout == layout and held.dtype == value.spec.dtype:
+            return held
+        journey = id(self.formulation.journeys[value])
+        if journey not in self._types:
+            self._types[journey] = value_type(value, self.formulation.exposed)
+        # A weight can be fetched early if what it starts from was there when this pass began.
+        is_weight = value.producer.is_parameter
+        movable = is_weight and (held is self.made[value] or (backward and held.register < self.forward_registers))
+        items: list[Item] = []
+        if held.layout != layout:
+            held = self._cast(held, value.wire or value.spec.dtype, items)
+            purpose = "weights" if is_weight else "gradients" if value.wire else ""
+            held = self._route(self._types[journey], held, layout, items, purpose)
+        held = self._cast(held, value.spec.dtype, items)
+        self._append(items, movable)
+        return held
+
+    def _route(self, tensor: TensorType, held: _Held, layout: Layout, items: list[Item], purpose: str) -> _Held:
+        for step in self.router.route(tensor, held.layout, layout):
+            register = self._register(tensor.factors, step.after, held.dtype)
+            if step.communicates:
+                piece = Piece(step, tensor.factors, held.register, register)
+                items.append(Exchange([piece], held.dtype, purpose or "activations"))
+            else:
+                items.append(Trim((held.register,), (register,), step.seconds(self.costs), step, tensor.factors))
+            held = _Held(register, step.after, held.dtype)
+        return held
+
+    def _cast(self, held: _Held, dtype: torch.dtype, items: list[Item]) -> _Held:
+        if held.dtype == dtype:
+            return held
+        size = self.program.registers[held.register].bytes
+        register = self.program.new_register(size // held.dtype.itemsize * dtype.itemsize)
+        seconds = self.costs.kernel(Stream(size + self.program.registers[register].bytes))
+        items.append(Cast((held.register,), (register,), seconds, dtype))
+        return _Held(register, held.layout, dtype)
+
+    def _view(self, value: Value, held: _Held, view: View | None, items: list[Item]) -> _Held:
+        if view is None:
+            return held
+        register = self.program.new_register(self.program.registers[held.register].bytes, held.register)
+        items.append(Reorder((held.register,), (register,), 0.0, view, value.anatomy.factors, held.layout))
+        return _Held(register, view.layout_of_view(held.layout), held.dtype)
+
+    def _register(self, factors: tuple[tuple[int, ...], ...], layout: Layout, dtype: torch.dtype) -> int:
+        return self.program.new_register(math.prod(local_shape(factors, layout, self.mesh)) * dtype.itemsize)

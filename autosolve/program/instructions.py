@@ -1,0 +1,141 @@
+"""The program that every rank runs: instructions over registers that are each written once.
+
+It is the same on all ranks. Sizes and seconds are those of the first rank, whose shards are the largest.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from autosolve.layout.layouts import Factors, Layout, Mesh, Sharding
+from autosolve.layout.steps import Step
+from autosolve.space.dataflow import Operation, View
+from autosolve.space.strategies import Splitting, Strategy
+
+SEED = 0  # the register that holds the step's random seed
+
+
+class Register(NamedTuple):
+    bytes: int
+    storage: int  # the register that owns its memory: itself, unless it is a view
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    seconds: float  # on the compute stream
+
+
+@dataclass(eq=False, slots=True)
+class Compute(Instruction):
+    operation: Operation
+    splitting: Splitting
+    strategy: Strategy
+
+
+@dataclass(eq=False, slots=True)
+class Reorder(Instruction):
+    """Takes a view of a shard of the base that has `layout`."""
+
+    view: View
+    factors: Factors
+    layout: Layout
+
+
+@dataclass(eq=False, slots=True)
+class Cast(Instruction):
+    dtype: torch.dtype
+
+
+@dataclass(eq=False, slots=True)
+class Trim(Instruction):
+    """A step that needs no other rank."""
+
+    step: Step
+    factors: Factors
+
+
+class Piece(NamedTuple):
+    """One tensor in a collective."""
+
+    step: Step
+    factors: Factors
+    input: int
+    output: int
+
+
+@dataclass(eq=False, slots=True)
+class Exchange:
+    """One collective. Several pieces travel in one buffer."""
+
+    pieces: list[Piece]
+    dtype: torch.dtype
+    purpose: str  # "weights", "gradients" or "activations"
+    seconds: float = 0.0
+    in_place: bool = False
+
+    @property
+    def kind(self) -> str:
+        return self.pieces[0].step.kind
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.pieces[0].step.axes
+
+    @property
+    def bytes(self) -> int:
+        return sum(piece.step.bytes for piece in self.pieces)
+
+
+@dataclass(eq=False, slots=True)
+class Start(Instruction):
+    """Packs the pieces and launches the collective. Its outputs are the buffers sent and received."""
+
+    exchange: Exchange
+
+
+@dataclass(eq=False, slots=True)
+class Finish(Instruction):
+    exchange: Exchange
+
+
+@dataclass(eq=False, slots=True)
+class Store(Instruction):
+    """Hands out an output, a gradient or an update, as a copy if its memory is not its own."""
+
+    end: Operation
+    copies: bool = False
+
+
+@dataclass(eq=False)
+class Transfer:
+    """A weight's way to its use, or a gradient's way to its weight. Passes may merge transfers and move them.
+
+    `local[i]` runs before `exchanges[i]`, and the last of `local` after them all.
+    """
+
+    local: list[list[Instruction]] = field(default_factory=lambda: [[]])
+    exchanges: list[Exchange] = field(default_factory=list)
+
+
+class End(NamedTuple):
+    """Where the runtime puts a source or finds a result, and how that is sharded."""
+
+    register: int
+    sharding: Sharding
+
+
+@dataclass
+class Program:
+    mesh: Mesh
+    registers: list[Register]
+    ends: dict[Operation, End]
+    forward: list[Instruction] = field(default_factory=list)
+    backward: list[Instruction] = field(default_factory=list)
+
+    def new_register(self, size: float, view_of: int | None = None) -> int:
+        number = len(self.registers)
+        self.registers.append(Register(int(size), number if view_of is None else self.registers[view_of].storage))
+        return number

@@ -1,0 +1,66 @@
+"""What a plan says about itself."""
+
+from dataclasses import dataclass, field
+
+from torch.distributed.tensor import Placement
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    module: str
+    shapes: tuple[tuple[int, ...], ...]  # on the fullest rank: the operands, then the results
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str
+    axis: str  # names joined by "+" if it spans several
+    bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Stage:
+    modules: tuple[str, ...]
+    ranks: tuple[int, ...]
+    mesh: dict[str, int]
+    samples: tuple[int, ...]  # for each rank
+
+
+@dataclass(frozen=True)
+class Details:
+    """What only the printed plan shows."""
+
+    model: str
+    hardware: str
+    peak_flops: float  # of all devices
+    memory_limit: int
+    seconds: dict[str, float]
+    bytes: dict[str, int]
+    parameters: dict[str, tuple[int, ...]]
+    amounts_to: str
+    notes: tuple[str, ...]
+    solver: dict[str, float]
+
+
+@dataclass(frozen=True, repr=False)
+class Facts:
+    mesh: dict[str, int]
+    placements: dict[str, tuple[Placement, ...]]
+    step_time: float
+    peak_memory: int
+    flops: float
+    cost: float
+    bound: float
+    operators: list[Operator]
+    collectives: list[Collective]
+    fallbacks: list[Operator]
+    stages: list[Stage]
+    timings: dict[str, float] = field(compare=False)
+    _details: Details = field(compare=False)
+
+    @property
+    def gap(self) -> float:
+        return (self.cost - self.bound) / self.cost if self.cost else 0.0

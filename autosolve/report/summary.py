@@ -1,0 +1,125 @@
+"""A plan on one screen, and as JSON."""
+
+import math
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from torch.distributed.tensor import Placement, Shard
+
+from autosolve.report.facts import Facts
+from autosolve.space.blocks import family
+from costmodels.units import format_bytes, format_flops, format_seconds
+
+WIDTH = 110
+MAX_PARAMETER_ROWS = 16
+MAX_COLLECTIVE_ROWS = 8
+
+
+def placements_text(placements: Sequence[Placement]) -> list[str]:
+    return [f"S{one.dim}" if isinstance(one, Shard) else "R" for one in placements]
+
+
+def as_json(plan: Facts) -> dict[str, Any]:
+    numbers = ("step_time", "peak_memory", "flops", "cost", "bound", "gap", "timings")
+    records = ("operators", "collectives", "fallbacks", "stages")
+    recipe = getattr(plan, "recipe", None)
+    return {
+        "mesh": plan.mesh,
+        "recipe": recipe and asdict(recipe),
+        "placements": {name: placements_text(placements) for name, placements in plan.placements.items()},
+        **{name: getattr(plan, name) for name in numbers},
+        **{name: [vars(record) for record in getattr(plan, name)] for name in records},
+    }
+
+
+def memory_parts(parts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
+
+
+def as_text(plan: Facts) -> str:
+    details = plan._details
+    count = sum(map(math.prod, details.parameters.values()))
+    mesh = " x ".join(f"{name}={size}" for name, size in plan.mesh.items())
+    times = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in details.seconds.items())
+    rate = plan.flops / plan.step_time if plan.step_time else 0.0
+    proof = f"cost {format_seconds(plan.cost)}, bound {format_seconds(plan.bound)}"
+    rows = [
+        ("Model", f"{details.model}, {count:,} parameters"),
+        ("Cluster", details.hardware),
+        ("Mesh", f"{mesh}: {details.amounts_to}"),
+        ("Step", f"{format_seconds(plan.step_time)} ({times})"),
+        (
+            "Rate",
+            f"{format_flops(rate / math.prod(plan.mesh.values()))} a device, {rate / details.peak_flops:.0%} of peak",
+        ),
+        (
+            "Memory",
+            f"{format_bytes(plan.peak_memory)} of {format_bytes(details.memory_limit)} ({memory_parts(details.bytes)})",
+        ),
+        ("Gap", f"{plan.gap:.2%} ({proof}), planned in {format_seconds(sum(plan.timings.values()))}"),
+        *(("Note", note) for note in (*details.notes, *_fallback_note(plan))),
+    ]
+    head = [
+        textwrap.fill(text, WIDTH, initial_indent=f"{label:9}", subsequent_indent=" " * 9, break_long_words=False)
+        for label, text in rows
+    ]
+    return "\n".join([*head, "", *_placements(plan), "", *_collectives(plan)])
+
+
+def _fallback_note(plan: Facts) -> list[str]:
+    seconds: dict[str, float] = defaultdict(float)
+    for operator in plan.fallbacks:
+        seconds[operator.name] += operator.seconds
+    costliest = sorted(seconds, key=seconds.__getitem__, reverse=True)
+    listed = ", ".join(f"{name} ({format_seconds(seconds[name])})" for name in costliest[:4])
+    more = f" and {len(costliest) - 4} more" if len(costliest) > 4 else ""
+    return [f"Replicated for want of a rule: {listed}{more}."] if costliest else []
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows)]
+    return [
+        "  ".join(cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row)).rstrip()
+        for row in (header, *rows)
+    ]
+
+
+def _placements(plan: Facts) -> list[str]:
+    counts: Counter[tuple[str, tuple[int, ...], tuple[Placement, ...]]] = Counter()
+    first_names = {}
+    for name, shape in plan._details.parameters.items():
+        counts[key := (family(name), shape, plan.placements[name])] += 1
+        first_names[key] = name
+    largest = set(sorted(counts, key=lambda key: -counts[key] * math.prod(key[1]))[:MAX_PARAMETER_ROWS])
+    rows = [
+        [
+            f"{key[0]} (x{count})" if count > 1 else first_names[key],
+            "x".join(map(str, key[1])),
+            *placements_text(key[2]),
+        ]
+        for key, count in counts.items()
+        if key in largest
+    ]
+    lines = table(["Parameter", "Shape", *plan.mesh], rows)
+    if hidden := sum(count for key, count in counts.items() if key not in largest):
+        lines.append(f"and {hidden} smaller ones, in plan.placements")
+    return lines
+
+
+def _collectives(plan: Facts) -> list[str]:
+    groups = defaultdict(list)
+    for collective in plan.collectives:
+        groups[collective.kind, collective.axis].append(collective)
+    totals = sorted(((sum(c.seconds for c in group), key) for key, group in groups.items()), reverse=True)
+    rows = [
+        [*key, str(len(groups[key])), format_bytes(sum(c.bytes for c in groups[key])), format_seconds(seconds)]
+        for seconds, key in totals[:MAX_COLLECTIVE_ROWS]
+    ]
+    if rest := totals[MAX_COLLECTIVE_ROWS:]:
+        others = [collective for _, key in rest for collective in groups[key]]
+        size = format_bytes(sum(collective.bytes for collective in others))
+        rows.append(["others", "", str(len(others)), size, format_seconds(sum(seconds for seconds, _ in rest))])
+    return table(["Collective", "Axis", "Count", "Bytes", "Time"], rows, (2, 3, 4)) if rows else ["No collectives."]

@@ -1,0 +1,137 @@
+"""A program bound to one rank: plain functions on local tensors, each value freed after its last use."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autosolve.program.instructions import (
+    Cast,
+    Compute,
+    Exchange,
+    Finish,
+    Instruction,
+    Program,
+    Reorder,
+    Start,
+    Store,
+    Trim,
+)
+from autosolve.runtime.collectives import bind_exchange, bind_trim
+from autosolve.runtime.operators import bind_operator, bind_view, with_seed
+from autosolve.runtime.world import World
+from autosolve.space.dataflow import Operation
+
+# Backward hands gradients to autograd in about this many lots, so that accumulating never holds all of them twice.
+SEGMENTS = 32
+
+
+class Action(NamedTuple):
+    function: Callable[..., Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    returns_many: bool
+    frees: list[int]
+
+
+class Segment(NamedTuple):
+    """A stretch of backward, and the gradients that are finished when it has run."""
+
+    actions: list[Action]
+    gradients: list[Operation]
+
+
+def run(actions: Sequence[Action], registers: list[Any]) -> None:
+    for function, inputs, outputs, returns_many, frees in actions:
+        if returns_many:
+            for register, result in zip(outputs, function(*[registers[register] for register in inputs])):
+                registers[register] = result
+            result = None
+        else:
+            registers[outputs[0]] = function(*[registers[register] for register in inputs])
+        for register in frees:
+            registers[register] = None
+
+
+class Executable:
+    """Collective: binding makes the process groups that the program needs."""
+
+    def __init__(self, program: Program, world: World) -> None:
+        self.program, self.world = program, world
+        self._functions: dict[Hashable, Callable[..., Any]] = {}
+        self._waits: dict[Exchange, Callable[..., Any]] = {}
+        instructions = [*program.forward, *program.backward]
+        actions = [Action(self._bind(one), one.inputs, one.outputs, _returns_many(one), []) for one in instructions]
+        last_use = {register: action for action in actions for register in (*action.inputs, *action.outputs)}
+        for operation, end in program.ends.items():
+            if operation.kind != "source":
+                del last_use[end.register]
+        for register, action in last_use.items():
+            action.frees.append(register)
+        self.forward = actions[: len(program.forward)]
+        self.segments = self._segments(actions[len(program.forward) :])
+        self.is_random = any(isinstance(one, Compute) and one.splitting.call.random for one in instructions)
+        self.read_in_backward = {register for one in program.backward for register in one.inputs}
+        self.tangents_of = self._tangents_of()
+
+    def _bind(self, instruction: Instruction) -> Callable[..., Any]:
+        mesh, at, device = self.world.shape, self.world.coordinate, self.world.device
+        match instruction:
+            case Compute(operation=operation, splitting=splitting, strategy=strategy):
+                function = self._once(bind_operator, splitting, strategy, mesh, at, device)
+                return with_seed(function, operation.key, strategy, at, device) if splitting.call.random else function
+            case Reorder(view=view, factors=factors, layout=layout):
+                return self._once(bind_view, view, factors, layout, mesh, at)
+            case Cast(dtype=dtype):
+                return partial(Tensor.to, dtype=dtype)
+            case Trim(step=step, factors=factors):
+                return bind_trim(step, factors, self.world)
+            case Start(exchange=exchange):
+                start, self._waits[exchange] = bind_exchange(exchange, self.world)
+                return start
+            case Finish(exchange=exchange):
+                return self._waits.pop(exchange)
+            case Store(copies=True):
+                return partial(Tensor.clone, memory_format=torch.contiguous_format)
+        return Tensor.contiguous
+
+    def _once(self, bind: Callable[..., Callable[..., Any]], *arguments: Hashable) -> Callable[..., Any]:
+        if arguments not in self._functions:
+            self._functions[arguments] = bind(*arguments)
+        return self._functions[arguments]
+
+    def _segments(self, actions: list[Action]) -> list[Segment]:
+        registers, backward = self.program.registers, self.program.backward
+        lot = sum(registers[one.outputs[0]].bytes for one in backward if isinstance(one, Store)) / SEGMENTS
+        segments, size = [Segment([], [])], 0
+        for instruction, action in zip(backward, actions):
+            if size > lot:
+                segments, size = [*segments, Segment([], [])], 0
+            segments[-1].actions.append(action)
+            if isinstance(instruction, Store):
+                segments[-1].gradients.append(instruction.end)
+                size += registers[instruction.outputs[0]].bytes
+        return segments if backward else []
+
+    def _tangents_of(self) -> dict[Operation, frozenset[str]]:
+        """For each gradient, the outputs that it comes from. If none of them is differentiated, it is `None`."""
+        ends = self.program.ends
+        origins = {ends[op].register: frozenset([op.label]) for op in ends if op.source and op.source.kind == "tangent"}
+        nothing = frozenset[str]()
+        for instruction in self.program.backward:
+            if isinstance(instruction, Finish):
+                origins.update(
+                    (piece.output, origins.get(piece.input, nothing)) for piece in instruction.exchange.pieces
+                )
+            else:
+                found = nothing.union(*[origins.get(register, nothing) for register in instruction.inputs])
+                origins.update(dict.fromkeys(instruction.outputs, found))
+        return {operation: origins[end.register] for operation, end in ends.items() if operation.kind == "gradient"}
+
+
+def _returns_many(instruction: Instruction) -> bool:
+    if isinstance(instruction, Compute):
+        return instruction.splitting.call.returns_many
+    return isinstance(instruction, Start | Finish)

@@ -1,0 +1,84 @@
+"""One rank's part of an operator, and of a view."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autosolve.layout.layouts import Coordinate, Factors, Layout, Mesh, local_factors, local_shape
+from autosolve.space.dataflow import View
+from autosolve.space.strategies import Cut, Splitting, Strategy
+
+
+def bind_operator(
+    splitting: Splitting, strategy: Strategy, mesh: Mesh, at: Coordinate, device: torch.device
+) -> Callable[..., Any]:
+    """A function from this rank's shards of the operands to its shards of the results."""
+    call, rule = splitting.call, splitting.rule
+    stretches, sizes = splitting.stretches(strategy, mesh, at), splitting.sizes(strategy, mesh, at)
+    if any(length == 0 for _, length in stretches.values()):
+        return _without_work(splitting, sizes, device)
+    changes: dict[str, Any] = {}
+    if stretches:
+        changes |= {
+            name: [math.prod(map(sizes.__getitem__, dim)) for dim in shape] for name, shape in rule.shapes.items()
+        }
+        changes |= {name: math.prod(map(sizes.__getitem__, factors)) for name, factors in rule.lengths.items()}
+        changes |= {name: stretches[factor][0] for name, factor in rule.offsets.items() if factor in stretches}
+    function = call.bind(device, changes)
+    share = math.prod(sizes[factor] / rule.sizes[factor] for factor in rule.averaged if factor in stretches)
+    if share == 1:
+        return function
+    if call.returns_many:
+        return lambda *operands: [result * share for result in function(*operands)]
+    return lambda *operands: function(*operands) * share
+
+
+def _without_work(splitting: Splitting, sizes: dict[str, int], device: torch.device) -> Callable[..., Any]:
+    """With an empty shard, each result is empty or adds nothing. Many kernels refuse empty tensors."""
+    call = splitting.call
+    shapes = splitting.shapes(sizes)[len(call.inputs) :]
+    nothing = -math.inf if splitting.rule.reduce == "max" else 0
+
+    def run(*operands: Any) -> Any:
+        results = [
+            spec and torch.full(shape, nothing if spec.dtype.is_floating_point else 0, dtype=spec.dtype, device=device)
+            for spec, shape in zip(call.outputs, shapes)
+        ]
+        return results if call.returns_many else results[0]
+
+    return run
+
+
+def with_seed(
+    function: Callable[..., Any], name: str, strategy: Strategy, at: Coordinate, device: torch.device
+) -> Callable[..., Any]:
+    """Takes the step's seed as one more operand. Replicas draw the same numbers, and shards different ones."""
+    shard = [index for index, option in zip(at, strategy) if isinstance(option, Cut)]
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+    def run(*operands: Any) -> Any:
+        digest = hashlib.blake2b(f"{operands[-1]} {name} {shard}".encode(), digest_size=7).digest()
+        state = generator.get_state()
+        generator.manual_seed(int.from_bytes(digest, "little"))
+        try:
+            return function(*operands[:-1])
+        finally:
+            generator.set_state(state)
+
+    return run
+
+
+def bind_view(view: View, factors: Factors, layout: Layout, mesh: Mesh, at: Coordinate) -> Callable[[Tensor], Tensor]:
+    splits = [(dim, index) for dim, own in enumerate(factors) for index in range(len(own))]
+    order = list(map(splits.index, view.to_base.values()))
+    shape = local_shape(view.anatomy.factors, view.layout_of_view(layout), mesh, at)
+    if order == sorted(order):
+        return lambda tensor: tensor.reshape(shape)
+    if all(len(own) == 1 for own in (*factors, *view.anatomy.factors)):
+        return lambda tensor: tensor.permute(order)
+    by_factor = [size for own in local_factors(factors, layout, mesh, at) for size in own]
+    return lambda tensor: tensor.reshape(by_factor).permute(order).reshape(shape)

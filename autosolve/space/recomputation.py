@@ -1,0 +1,72 @@
+"""Makes values again in backward instead of keeping them, block by block.
+
+A copy of an operation is in the same group as the original, so both run by one strategy, and has the same key, so a
+random one draws the same numbers.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from autosolve.space.dataflow import Block, Dataflow, Operand, Operation, Value
+from costmodels.kernels import Attention, Matmul
+
+# From the least work to the most: operators that only stream memory; attention too; everything in the block.
+MODES = ("cheap", "selective", "full")
+
+
+def block_names(blocks: list[Block]) -> dict[Block, str]:
+    """A block's path, and which call of that module it is if there are several."""
+    calls: dict[str, int] = {}
+    names = {}
+    for block in blocks:
+        calls[block.path] = calls.get(block.path, 0) + 1
+        names[block] = block.path if calls[block.path] == 1 else f"{block.path}#{calls[block.path]}"
+    return names
+
+
+def recompute(dataflow: Dataflow, modes: Mapping[str, str]) -> list[Operation]:
+    """The operations with those of the named blocks repeated where backward first needs them."""
+    if not modes:
+        return dataflow.operations
+    mode_of = {block: modes.get(name) for block, name in block_names(dataflow.blocks).items()}
+    forward = [operation for operation in dataflow.operations if not operation.backward]
+    # What later blocks use is kept for their sake anyway.
+    leaving = {v for op in forward if op.kind != "output" for v, _ in op.operands if v.producer.block is not op.block}
+    repeatable = {op for op in forward if op.block and (mode := mode_of[op.block]) and _is_repeated(op, mode)}
+    position = {operation: index for index, operation in enumerate(forward)}
+    again: dict[Value, Value] = {}
+    result = list(forward)
+
+    def is_missing(value: Value) -> bool:
+        return value.producer in repeatable and value not in leaving and value not in again
+
+    def rewired(operation: Operation) -> list[Operand]:
+        return [Operand(again.get(value, value), view) for value, view in operation.operands]
+
+    for operation in dataflow.operations[len(forward) :]:
+        needed: set[Operation] = set()
+        pending = [value for value, _ in operation.operands]
+        while pending:
+            value = pending.pop()
+            if is_missing(value) and value.producer not in needed:
+                needed.add(value.producer)
+                pending += [operand for operand, _ in value.producer.operands]
+        for original in sorted(needed, key=position.__getitem__):
+            copy = replace(original, backward=True, operands=rewired(original), recomputed=True)
+            copy.results = [value and replace(value, producer=copy) for value in original.results]
+            again.update((old, new) for old, new in zip(original.results, copy.results) if old and new)
+            result.append(copy)
+        operands = rewired(operation)
+        result.append(operation if operands == operation.operands else replace(operation, operands=operands))
+    return result
+
+
+def _is_repeated(operation: Operation, mode: str) -> bool:
+    if operation.kind == "anchor":
+        return True
+    if operation.rule is None:
+        return False
+    kernel = operation.rule.kernel and operation.rule.kernel(operation.rule.sizes)
+    # Attention that is written out multiplies activations with each other, a batch of matrices at a time.
+    is_attention = isinstance(kernel, Attention) or (isinstance(kernel, Matmul) and kernel.batch > 1)
+    return mode == "full" or not (kernel and kernel.flops) or (mode == "selective" and is_attention)
