@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 import autosolve
 from autosolve.cli.subjects import Example, Subject
 from autosolve.errors import InputError
+from autosolve.runtime.shards import whole_of
 from autosolve.runtime.world import broadcast, gather, start, together
 from autosolve.trees import tensors_in
 from costmodels.units import format_bytes
@@ -161,7 +161,7 @@ def _measure(model: nn.Module, loss: Tensor, reference: nn.Module | None, expect
     typical = math.sqrt(sum(_norm(g) ** 2 for g in gradients) / max(sum(g.numel() for g in gradients), 1))
     found, errors = _compared(model, loss), {}
     for name in wanted | found:
-        value = _whole(found[name]) if name in found else torch.zeros_like(wanted[name])
+        value = whole_of(found[name]) if name in found else torch.zeros_like(wanted[name])
         truth = wanted[name] if name in wanted else torch.zeros_like(value)
         floor = 1e-2 * (typical if name.endswith(".grad") else 1.0) * math.sqrt(truth.numel())
         difference = _norm(torch.where(value == truth, 0, _wide(value) - _wide(truth)))  # masks hold infinities
@@ -180,13 +180,9 @@ def _compared(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
 @torch.no_grad()
 def _follow(model: nn.Module, reference: nn.Module | None) -> None:
     for name, parameter in model.named_parameters():
-        value = _whole(parameter)
+        value = whole_of(parameter)
         if reference is not None:
             reference.get_parameter(name).copy_(value)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _wide(tensor: Tensor) -> Tensor:

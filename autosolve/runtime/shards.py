@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 Region = tuple[slice, ...]
 
@@ -42,3 +42,15 @@ def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement],
     """The contiguous DTensor of `shape` of which `local` is this rank's part."""
     whole = torch.empty(tuple(shape), device="meta")
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride())
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    """All of a DTensor as a plain tensor, without its gradient. Collective. A plain tensor is whole already."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
+    with torch.no_grad():
+        # An axis at a time, innermost first: the same traffic as full_tensor(), without its warning on every rank.
+        for axis in reversed(range(1, len(tensor.placements))):
+            layout = [*tensor.placements[:axis], Replicate(), *tensor.placements[axis + 1 :]]
+            tensor = tensor.redistribute(placements=layout)
+        return tensor.full_tensor().detach()

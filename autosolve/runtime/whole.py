@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autosolve.errors import InputError
-from autosolve.runtime.shards import region_of
+from autosolve.runtime.shards import region_of, whole_of
 from autosolve.runtime.slots import slots_of
 
 
@@ -24,7 +24,7 @@ def whole_parameters(model: nn.Module) -> Iterator[None]:
     try:
         for slot in slots_of(model):
             if isinstance(slot.tensor, DTensor):
-                whole = slot.tensor.full_tensor().detach().contiguous()
+                whole = whole_of(slot.tensor).contiguous()
                 stand_in = slot.like_original(whole)
                 swapped.append((slot, slot.tensor, stand_in, whole))
                 slot.put(stand_in)

@@ -1,0 +1,93 @@
+import io
+import re
+import runpy
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import autosolve
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def output_of(example, flags, parallelize):
+    """Runs an example in this process, with another function in place of `parallelize`."""
+    with (
+        mock.patch.object(sys, "argv", [example, *map(str, flags)]),
+        mock.patch.object(autosolve, "parallelize", parallelize),
+        redirect_stdout(io.StringIO()) as out,
+    ):
+        runpy.run_path(str(EXAMPLES / example), run_name="__main__")
+    return out.getvalue()
+
+
+def numbers_in(output):
+    """The losses and norms that an example printed."""
+    return [
+        float(number) for line in re.findall(r"(?m)^step \d+ (.*)", output) for number in re.findall(r"\d+\.\d+", line)
+    ]
+
+
+def test_distilgpt2_under_torchrun_follows_one_process():
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download("distilbert/distilgpt2", allow_patterns=["model.safetensors", "config.json", "tok*"])
+    except OSError as error:
+        pytest.skip(f"distilbert/distilgpt2 cannot be fetched: {error}")
+    flags = ["--model", folder, "--dropout", "0", "--seq", "16"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    done = subprocess.run(
+        [*torchrun, EXAMPLES / "finetune_gpt2.py", *flags], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    alone = numbers_in(output_of("finetune_gpt2.py", flags, lambda model, *_: model))
+    assert len(alone) == 10 and alone[0] < 7  # an untrained model starts near 11
+    assert numbers_in(done.stdout) == pytest.approx(alone, rel=1e-4)
+
+
+def save_small_gpt2(folder):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words = ["<end>", *sorted(set((EXAMPLES / "sample.txt").read_text().split()))]
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<end>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    settings = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0) | {"bos_token_id": 0, "eos_token_id": 0}
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=len(words), n_embd=16, n_layer=1, n_head=2, n_positions=32, **settings)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def finetune_from_meta(folder, output, steps):
+    size = torch.distributed.get_world_size()
+    split = partial(autosolve.parallelize, mesh=(size,), pins={"*.wte.weight": ("S0",), "*.c_fc.weight": ("S1",)})
+    flags = ["--model", folder, "--output", output, "--steps", steps, "--save-every", 2, "--lr", 1e-3]
+    return numbers_in(output_of("finetune_from_meta.py", flags, split if size > 1 else autosolve.parallelize))
+
+
+def test_a_run_from_meta_resumes_on_other_ranks_and_exports(ranks, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    save_small_gpt2(tmp_path / "base")
+    straight = ranks(1).run(finetune_from_meta, tmp_path / "base", tmp_path / "straight", 4)[0]
+    first = ranks(2).run(finetune_from_meta, tmp_path / "base", tmp_path / "resumed", 2)[0]
+    second = ranks(3).run(finetune_from_meta, tmp_path / "base", tmp_path / "resumed", 4)[0]
+    assert len(first) == len(second) == 5
+    assert first + second == pytest.approx(straight, rel=1e-4)
+
+    # The last number is the loss on the two held-out lines, which the export must give in plain Hugging Face.
+    export = tmp_path / "resumed/export"
+    lines = (EXAMPLES / "sample.txt").read_text().splitlines()[:2]
+    batch = AutoTokenizer.from_pretrained(export)(lines, padding=True, return_tensors="pt")
+    labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+    loss = AutoModelForCausalLM.from_pretrained(export)(batch.input_ids, labels=labels).loss
+    assert loss.item() == pytest.approx(second[-1], rel=1e-5)
