@@ -78,7 +78,7 @@ class Converted:
 
     def _convert(self, first: str, load: Callable[[str], Tensor]) -> dict[str, Tensor]:
         sources = self._sources[first]
-        converter = copy.deepcopy(self._converters[sources[0][1]])
+        converter: Any = copy.deepcopy(self._converters[sources[0][1]])
         for key, pattern in sources:
             converter.add_tensor(first, key, pattern, load(key))
         results = converter.convert(first, model=self._model, config=self._model.config)
