@@ -45,6 +45,8 @@ def _problem(document: Any) -> Problem:
     loads = []
     for node, (usage, interval) in enumerate(zip(usages, intervals)):
         span = _indices(interval, f"nodes.intervals[{node}]", 2**53)
+        if span[1] < span[0]:
+            raise InputError(f"nodes.intervals[{node}] ends before it starts: {span}")
         loads.append(Load(node, _numbers(usage, f"nodes.usages[{node}]", len(costs[node])), np.array([span])))
     ends = _rows(document, "edges", "nodes")
     edges = []

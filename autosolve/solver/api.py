@@ -11,15 +11,16 @@ import numpy as np
 from autosolve.errors import InputError
 from autosolve.solver.backend import CBC, check_solver
 from autosolve.solver.clock import Clock, OutOfTime
-from autosolve.solver.feasibility import assign, lowest_peak, offer_first, without_costs
+from autosolve.solver.feasibility import assign, improve_first, lowest_peak, offer_first, without_costs
 from autosolve.solver.finisher import Finisher
 from autosolve.solver.graph import Empty, Graph
-from autosolve.solver.incumbent import Incumbent, NoSolution, Progress, as_choices, validate
+from autosolve.solver.incumbent import ROUNDING, Incumbent, NoSolution, Progress, as_choices, validate
 from autosolve.solver.network import Network
 from autosolve.solver.problem import Problem, Solution
 from autosolve.solver.search import Search
 
-# A first answer is worth this many seconds, even if the deadline is nearer.
+# Seconds past the deadline for making a first answer cheaper, and seconds in all for finding one.
+_OVERTIME = 0.2
 _PATIENCE = 5.0
 _FEW_BRANCHES = 3
 # With more nodes than this, a first try without the limit takes too much of the time if it fails.
@@ -42,12 +43,12 @@ def solve(
         raise InputError(f"time_limit is {time_limit}; give a number of seconds above 0.")
     if not 0 <= gap < 1:
         raise InputError(f"gap is {gap}; give a share from 0 up to 1, such as 0.001.")
-    clock = Clock(time_limit)
+    clock, overtime = Clock(time_limit), Clock(time_limit + _OVERTIME)
+    patience = Clock(max(time_limit + _OVERTIME, _PATIENCE))
     finisher = Finisher(check_solver(solver), clock)
     best = _begin(problem, start, gap, progress)
     graph = Graph(problem)
     statistics: dict[str, float] = {**graph.sizes()}
-    patience = Clock(max(time_limit + 0.4, _PATIENCE))
     try:
         if reduce and (problem.limit is None or len(problem.costs) <= _MANY_NODES):
             with contextlib.suppress(OutOfTime):
@@ -55,6 +56,7 @@ def solve(
         if best.cost == math.inf and not best.done:
             with clock.phase("heuristics"):
                 offer_first(best, patience)
+                improve_first(best, overtime)
         if not best.done:
             clock.check()
             graph = Graph(problem, best.usage.spans)
@@ -100,6 +102,7 @@ def smallest_peak(problem: Problem, *, time_limit: float = 5.0) -> Solution:
 def _begin(problem: Problem, start: Sequence[int] | None, gap: float, progress: Progress | None = None) -> Incumbent:
     validate(problem)
     best = Incumbent(problem, gap, progress)
+    best.prove(math.fsum(costs[costs.argmin()] for costs in problem.costs) * (1 - ROUNDING / 10))
     if start is not None:
         best.offer(as_choices(problem, start))
     return best
@@ -116,9 +119,11 @@ def _search_without_limit(
 def _hand_over(graph: Graph, best: Incumbent, finisher: Finisher) -> None:
     for node, costs in graph.costs.items():
         graph.keep(node, costs < np.inf)
-    least = sum(float(costs.min()) for costs in graph.costs.values())
-    typical = max(least, best.cost * 1e-3 if best.cost < math.inf else 0.0) or 1.0
-    best.prove(finisher.solve(graph, best, typical, reduce=False))
+    typical = math.inf
+    # The objective is scaled by the best cost so far; if that falls far, the answer was too coarse.
+    while not best.done and (scale := best.cost if best.cost < math.inf else best.bound or 1.0) < typical / 2:
+        typical = scale
+        best.prove(finisher.solve(graph, best, typical, reduce=False))
 
 
 def _cheapen(problem: Problem, start: Solution, limit: float, finisher: Finisher | None, clock: Clock) -> Solution:

@@ -87,8 +87,8 @@ def run(mps: Iterable[str], solver: str, request: Request, deadline: float) -> A
 
 def _cbc_command(request: Request, seconds: str) -> list[str]:
     command = [str(pulp.PULP_CBC_CMD.pulp_cbc_path), "model.mps", "-timeMode", "elapsed", "-sec", seconds]
-    command += ["-allow", str(request.gap), "-ratio", "0"]
-    command += os.environ.get("CBCOPT", "-preprocess off -heuristics off -cuts off").split()
+    command += ["-allow", str(request.gap), "-increment", str(max(request.gap, 1e-5)), "-ratio", "0"]
+    command += ["-preprocess", "off", "-heuristics", "off", "-cuts", "off"]
     command += ["-cutoff", str(request.cutoff)] if request.cutoff < math.inf else []
     command += ["-maxNodes", str(request.nodes)] if request.nodes is not None else []
     command += ["-initialSolve", "-printingOptions", "all"] if request.relax else ["-solve"]

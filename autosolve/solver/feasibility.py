@@ -11,6 +11,7 @@ from autosolve.solver.clock import Clock, OutOfTime
 from autosolve.solver.graph import Empty, Graph
 from autosolve.solver.ilp import Program
 from autosolve.solver.incumbent import Incumbent
+from autosolve.solver.local_search import LocalSearch
 from autosolve.solver.memory import worst_rows
 from autosolve.solver.network import Network
 from autosolve.solver.oversized import drop_slack_rows
@@ -89,6 +90,15 @@ def offer_first(best: Incumbent, clock: Clock) -> None:
     if best.cost == math.inf:
         shrink(graph, clock)
         _offer_small(graph, best, clock)
+
+
+def improve_first(best: Incumbent, clock: Clock) -> None:
+    """Lower the cost of the first answer by local search, in case time runs out before anything better."""
+    if best.choices is not None and best.cost < math.inf:
+        network = Network(Graph(best.problem, best.usage.spans))
+        search = LocalSearch(network, clock)
+        for _ in range(2):
+            best.offer(search.improve(best.choices, np.zeros(len(network.room)), 200))
 
 
 def _offer_small(graph: Graph, best: Incumbent, clock: Clock, tries: int = 8) -> None:

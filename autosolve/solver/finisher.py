@@ -27,9 +27,12 @@ class Finisher:
         self.failure: SolverFailed | None = None
 
     def solve(
-        self, graph: Graph, best: Incumbent, typical: float, *, reduce: bool = True, nodes: int | None = None
+        self, graph: Graph, best: Incumbent, typical: float, *, reduce: bool = True, effort: int | None = None
     ) -> float:
-        """Offer the graph's optimum to `best`, and return a bound for the graph."""
+        """Offer the graph's optimum to `best`, and return a bound for the graph.
+
+        `effort` limits the solver's search tree, in nodes times variables.
+        """
         bound = -math.inf
         try:
             if reduce:
@@ -39,7 +42,7 @@ class Finisher:
                 part.keep_rows(np.flatnonzero(np.isin(graph.spans.times, list(self.times))))
                 if reduce:
                     shrink(part, self._clock)
-                result = self._solve_rows(part, best, typical, nodes)
+                result = self._solve_rows(part, best, typical, effort)
                 bound = max(bound, result.bound)
                 if result.picks is None:
                     return bound
@@ -56,7 +59,7 @@ class Finisher:
             self.failure = failure
             return bound
 
-    def _solve_rows(self, graph: Graph, best: Incumbent, typical: float, nodes: int | None) -> Result:
+    def _solve_rows(self, graph: Graph, best: Incumbent, typical: float, effort: int | None) -> Result:
         if not graph.costs:
             return Result(np.zeros(0, np.int64), graph.constant)
         network = Network(graph)
@@ -64,7 +67,9 @@ class Finisher:
         self.pairs = max(self.pairs, program.pairs)
         while True:
             self.calls += 1
-            result = program.solve(best.cutoff, best.gap * best.bound / 2, nodes)
+            result = program.solve(
+                best.cutoff, best.slack, effort and max(10, effort // (program.pairs + len(network.costs)))
+            )
             rows = () if result.picks is None else worst_rows(network.excess(result.picks), 1)
             if result.picks is None or not len(rows):
                 return result

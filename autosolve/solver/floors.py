@@ -35,7 +35,7 @@ class Floors:
                 beliefs[b] -= shifts[b, a]
         links = [dict(links) for links in network.links]
         upward: dict[int, Floats] = {}
-        bound = messages.constant
+        bound = messages.constant()
         for node, parent in reversed(parents.items()):
             clock.check()
             if parent < 0:

@@ -49,8 +49,8 @@ class Graph:
         self.limit = allowance(problem.limit)
         self.spans = spans or Spans.of(())
         self.base, self.extra = np.zeros((2, self.spans.load_count))
-        for index, load in enumerate(problem.loads if spans else ()):
-            self._hold(load.node, index, np.asarray(load.bytes, np.float64))
+        for index in np.unique(self.spans.owner).tolist():
+            self._hold(problem.loads[index].node, index, np.asarray(problem.loads[index].bytes, np.float64))
 
     def copy(self) -> "Graph":
         twin = copy.copy(self)

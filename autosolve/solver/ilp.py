@@ -9,12 +9,14 @@ import numpy as np
 
 from autosolve.solver.backend import Answer, Request, SolverFailed, run
 from autosolve.solver.clock import Clock
-from autosolve.solver.mps import Row, Spill, write_mps
+from autosolve.solver.mps import HIGHEST, Row, Spill, write_mps
 from autosolve.solver.network import Network
 from autosolve.solver.problem import Floats, Ints
 
 # The objective is scaled to about this, which puts the solver's absolute tolerances near our own rounding error.
 _MAGNITUDE = 1e7
+# CBC takes objectives this close for equal.
+_RESOLUTION = 2e-5
 _TOLERANCE = 1e-3
 
 
@@ -62,7 +64,7 @@ class Program:
     def solve(self, cutoff: float, gap: float, nodes: int | None = None) -> Result:
         """Look for the optimum, to within the absolute `gap`, if it is below `cutoff`."""
         network, constant = self._network, self._network.graph.constant
-        answer = self._run(Request(gap * self._scale, (cutoff - constant) * self._scale, nodes))
+        answer = self._run(Request(gap * self._scale, (cutoff - constant) * self._scale + _RESOLUTION, nodes))
         bound = answer.bound / self._scale + constant
         if not answer.values:
             return Result(None, cutoff if answer.finished else min(bound, cutoff))
@@ -70,11 +72,12 @@ class Program:
         cost = network.cost(picks)
         if cost == math.inf:
             raise SolverFailed("it chose a forbidden pair")
-        if abs(cost - constant - answer.objective / self._scale) > _TOLERANCE * (cost + 1 / self._scale):
+        cost = min(cost, constant + HIGHEST / self._scale)
+        if abs(cost - constant - min(answer.objective, HIGHEST) / self._scale) > _TOLERANCE * (cost + 1 / self._scale):
             raise SolverFailed("its answer does not cost what it says")
         if any(row.weights @ np.isin(row.columns, network.offsets[:-1] + picks) > row.most + 0.1 for row in self._rows):
             raise SolverFailed("its answer is over the memory limit")
-        return Result(picks, min(cost - gap if answer.finished else bound, cost, cutoff))
+        return Result(picks, min(cost - gap - _RESOLUTION / self._scale if answer.finished else bound, cost, cutoff))
 
     def relax(self, fines: Floats) -> Relaxed | None:
         """The linear relaxation, in which a row may overflow for a fine on each byte."""

@@ -106,6 +106,11 @@ class Incumbent:
         return self.cost - max(step, self.cost * max(self.gap * (1 - 1e-6), ROUNDING))
 
     @property
+    def slack(self) -> float:
+        """An answer that is this close to a bound is sure to meet its own cutoff."""
+        return max(0.9 if self._whole else 0.0, self.gap * self.bound / 2)
+
+    @property
     def done(self) -> bool:
         return self.bound >= self.cutoff
 
@@ -137,7 +142,7 @@ class Incumbent:
 
     def _report(self) -> None:
         self.bound = min(self.bound, self.cost)
-        if self._progress and self.bound < math.inf:
+        if self._progress and self.cost < math.inf:
             self._progress(self.cost, self.bound)
 
     def solution(self, statistics: dict[str, float]) -> Solution:

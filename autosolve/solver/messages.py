@@ -4,6 +4,8 @@ Messages move cost between a link and its two nodes without changing the cost of
 has a negative cost, so the nodes' minima add up to a bound, converged or not.
 """
 
+import math
+
 import numpy as np
 
 from autosolve.solver.clock import Clock
@@ -42,8 +44,12 @@ class Messages:
         for inbox, costs in zip(self._inboxes, self.costs):
             inbox[-1] = costs
         # High prices cancel against the costs that pay them, so their rounding error comes off the bound.
-        self.constant = network.graph.constant - float(prices @ network.room) * (1 + 1e-13)
+        self._constant = network.graph.constant - float(prices @ network.room) * (1 + 1e-13)
         self._previous, self._bound, self._rises = self._flat.copy(), -np.inf, 0
+
+    def constant(self) -> float:
+        """The rest of a bound, less the rounding error that huge messages cause in small costs."""
+        return self._constant - 1e-15 * math.sqrt(len(self._inboxes)) * float(np.abs(self._flat).max())
 
     def sweep(self) -> float:
         """Pass messages forward and back, and return the bound.
@@ -55,7 +61,7 @@ class Messages:
         self._flat += min(0.9, max(self._rises - 1, 0) / (self._rises + 2)) * change
         order = range(len(self._inboxes))
         self._pass(order, self._later)
-        bound = self.constant + self._pass(order[::-1], self._earlier)
+        bound = self._pass(order[::-1], self._earlier) + self.constant()
         self._bound, self._rises = bound, self._rises + 1 if bound >= self._bound else 0
         return bound
 

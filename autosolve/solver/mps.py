@@ -17,6 +17,9 @@ from autosolve.solver.clock import Clock
 from autosolve.solver.network import Network
 from autosolve.solver.problem import Floats, Ints
 
+# Solvers break down on larger costs, so they are cut to this. That keeps every bound true.
+HIGHEST = 1e13
+
 
 class Row(NamedTuple):
     """`weights @ x[columns] <= most`"""
@@ -55,7 +58,7 @@ def write_mps(
         for column, weight in zip(columns.tolist(), weights.tolist()):
             entries[column].append(f" C{column} R{row} {weight!r}\n")
     yield "COLUMNS\n M1 'MARKER' 'INTORG'\n"
-    for node, costs in enumerate(network.split(network.costs * scale)):
+    for node, costs in enumerate(network.split(np.minimum(network.costs * scale, HIGHEST))):
         clock.check()
         for choice, cost in enumerate(costs.tolist()):
             column = offsets[node] + choice
@@ -68,11 +71,12 @@ def write_mps(
         for i, costs in enumerate(matrix):
             clock.check()
             allowed = (costs < np.inf).nonzero()[0]
-            pairs = enumerate(zip((allowed + row + len(matrix)).tolist(), (costs[allowed] * scale).tolist()), column)
+            scaled = np.minimum(costs[allowed] * scale, HIGHEST)
+            pairs = enumerate(zip((allowed + row + len(matrix)).tolist(), scaled.tolist()), column)
             yield "".join(f" C{at} COST {cost!r} R{row + i} 1\n C{at} R{other} 1\n" for at, (other, cost) in pairs)
             column += len(allowed)
     for at, spill in enumerate(spills, column):
-        yield f" C{at} COST {float(spill.cost * scale)!r}\n"
+        yield f" C{at} COST {min(float(spill.cost * scale), HIGHEST)!r}\n"
         yield from (f" C{at} R{row} {float(weight)!r}\n" for row, weight in spill.weights.items())
 
     yield "RHS\n"

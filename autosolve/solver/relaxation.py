@@ -1,7 +1,6 @@
 """One graph's Lagrangian relaxation: a bound, prices on memory, and the solutions met on the way."""
 
 import math
-import os
 from collections.abc import Callable
 
 import numpy as np
@@ -24,12 +23,15 @@ _BATCH = 4
 class Relaxation:
     """The graph must be shrunk. `prices` maps a time to the price of a byte, and may come from a related graph."""
 
-    def __init__(self, graph: Graph, prices: dict[int, float], best: Incumbent, clock: Clock, finisher: Finisher | None = None) -> None:
+    def __init__(
+        self, graph: Graph, prices: dict[int, float], best: Incumbent, clock: Clock, finisher: Finisher | None
+    ) -> None:
         self.graph, self._best, self._clock = graph, best, clock
         self.network = Network(graph)
         self.messages = Messages(self.network, clock)
-        self.local = LocalSearch(self.network, clock)
-        self.market = Market(self.network, np.array([prices.get(time, 0.0) for time in graph.spans.times.tolist()]), finisher)
+        self._local = LocalSearch(self.network, clock)
+        start = np.array([prices.get(time, 0.0) for time in graph.spans.times.tolist()])
+        self.market = Market(self.network, start, finisher)
         self.prices = self.market.prices
         self.bound = -math.inf
         self.sweeps = 0
@@ -40,7 +42,7 @@ class Relaxation:
         return dict(zip(self.graph.spans.times[rows].tolist(), self.prices[rows].tolist()))
 
     def run(self, sweeps: int, accuracy: float, report: Callable[[float], None] | None = None) -> None:
-        """Raise the bound until it is within `accuracy` of its limit, as a share of the way to the cutoff."""
+        """Raise the bound until what more it could gain is under `accuracy` times what it lacks to reach the cutoff."""
         market, self._report = self.market, report
         end = self.sweeps + sweeps
         prices = market.prices
@@ -58,6 +60,7 @@ class Relaxation:
             prices = market.prices if self.bound > before else (market.prices + self.prices) / 2
 
     def _missing(self) -> float:
+        """How far the bound is from the cutoff. A poor incumbent must not make it look finished."""
         return min(self._best.cutoff - self.bound, 0.05 * self.typical())
 
     def _visit(self, prices: Floats, end: int, accuracy: float) -> None:
@@ -78,7 +81,6 @@ class Relaxation:
         if found.cost == math.inf:
             found = found._replace(cost=latest - float(prices @ found.excess))
         self.market.add(found)
-        if os.environ.get("D"): print("     ", self.sweeps, f"{latest:.6g} {found.priced(prices):.6g} {known:.6g} ub {self._best.cost:.6g}", f'{self.market.value:.6g}',np.count_nonzero(prices), np.count_nonzero(self.market.caps), (found.excess>0).sum())
 
     def _sweep(self, prices: Floats, count: int) -> float:
         with self._clock.phase("bound"):
@@ -94,9 +96,9 @@ class Relaxation:
 
     def _decode(self, prices: Floats, bound: float) -> Column:
         with self._clock.phase("heuristics"):
-            column = self.consider(self.messages.decode())
+            column = self._consider(self.messages.decode())
             if column.priced(prices) > bound + 1e-3 * abs(bound):
-                column = self.consider(self.local.polish(column.picks, prices))
+                column = self._consider(self._local.polish(column.picks, prices))
         return column
 
     def floors(self) -> Floors:
@@ -106,7 +108,7 @@ class Relaxation:
             self.messages.save()
             return Floors(self.network, self.messages, self._clock)
 
-    def consider(self, picks: Ints) -> Column:
+    def _consider(self, picks: Ints) -> Column:
         column = Column(picks, self.network.cost(picks), self.network.excess(picks))
         best = self._best
         if column.cost < best.cost and (best.cost == math.inf or column.excess.max(initial=0.0) <= 0):
@@ -115,8 +117,9 @@ class Relaxation:
 
     def typical(self) -> float:
         """The size of a good solution's cost."""
-        known = [self.bound, self._best.bound]
-        return max(known) if max(known) > 0 else float(self.network.costs.mean()) or 1.0
+        bound = max(self.bound, self._best.bound)
+        cost = min([self._best.cost, *(column.cost for column in self.market.columns)])
+        return bound if bound > 0 else cost if 0 < cost < math.inf else 1.0
 
     def round(self) -> None:
         """Make solutions that fit out of those that the market mixes."""
@@ -127,12 +130,12 @@ class Relaxation:
                     continue
                 for factor in 1.3, 2, 8, 100:
                     if self.network.excess(picks).max(initial=0.0) > 0:
-                        picks = self.local.improve(picks, self.market.caps * 1e-3 + self.prices * factor, 6)
-                self.refine(picks)
+                        picks = self._local.improve(picks, self.market.caps * 1e-3 + self.prices * factor, 6)
+                self._refine(picks)
 
-    def refine(self, picks: Ints) -> None:
+    def _refine(self, picks: Ints) -> None:
         """Spend the memory that a solution leaves unused."""
-        if self.consider(picks).excess.max(initial=0.0) <= 0:
+        if self._consider(picks).excess.max(initial=0.0) <= 0:
             for factor, size in ((1, 20), (0.5, 6), (0, 3)) if self.prices.any() else ((0, len(picks)),):
-                picks = self.local.improve(picks, self.prices * factor, size)
-            self.consider(picks)
+                picks = self._local.improve(picks, self.prices * factor, size)
+            self._consider(picks)

@@ -4,7 +4,6 @@ import contextlib
 import heapq
 import itertools
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -21,9 +20,10 @@ from autosolve.solver.reductions import shrink
 from autosolve.solver.relaxation import Relaxation
 
 # CBC solves this many pairs in about the time that one branch takes.
-ILP_PAIRS = int(os.environ.get("PAIRS", 5000))
+ILP_PAIRS = 5_000
 WINDOW_NODES = 300
-_ILP_NODES = 200
+_SWEEPS = 64
+_ILP_EFFORT = 300_000
 _HEURISTIC_PERIOD = 8
 
 
@@ -93,11 +93,10 @@ class Search:
         self.explored += 1
         thorough = not branch.depth or self.explored % _HEURISTIC_PERIOD == 0
         relaxation = Relaxation(graph, branch.prices, best, self._clock, self._finisher)
-        relaxation.run(60 if branch.depth else 300, 0.2 if branch.depth else 0.1, self._prove)
+        relaxation.run(_SWEEPS, 0.2 if branch.depth else 0.1, self._prove)
         bound = max(branch.bound, relaxation.bound)
         if bound < best.cutoff and thorough:
             relaxation.round()
-        if os.environ.get("T"): print("  node" if self._whole else "      sub", self.explored, branch.depth, graph.sizes(), len(graph.spans.times), f"{branch.bound:.6g} -> {bound:.6g} {relaxation.market.value:.6g} ub {best.cost:.6g}", relaxation.sweeps, len(relaxation.market.columns), round(self._clock.left(),1))
         if self._close(bound):
             return
         floors, prices = relaxation.floors(), relaxation.prices_by_time()
@@ -107,8 +106,9 @@ class Search:
         self._prove(bound)
         alive = floors.choices < best.cutoff
         self._close(floors.choices[~alive].min(initial=math.inf))
-        # A graph that lost many choices is worth shrinking and bounding again before it is split.
-        split = alive.mean() > 0.7
+        # A graph that lost many choices, or whose bound was still rising fast, is bounded again before it is split.
+        rising = relaxation.sweeps >= _SWEEPS and bound - branch.bound > 0.5 * (best.cutoff - bound)
+        split = bool(alive.mean() > 0.7 and not (rising and not branch.depth))
         for side, floor in branches(relaxation, floors) if split else [(alive, bound)]:
             with contextlib.suppress(Empty):
                 self._push(max(bound, floor), relaxation.network.restricted(alive & side), prices, branch.depth + split)
@@ -136,8 +136,7 @@ class Search:
             except Empty:
                 return threshold
         finisher.times.update(relaxation.prices_by_time())
-        bound = min(rest, finisher.solve(graph, best, relaxation.typical(), nodes=_ILP_NODES))
-        if os.environ.get("T"): print(f"         ilp thr {threshold:.6g} {bound:.6g} ub {best.cost:.6g}", self._finisher.calls, len(self._finisher.times), round(self._clock.left(),1))
+        bound = min(rest, finisher.solve(graph, best, relaxation.typical(), effort=_ILP_EFFORT))
         return bound
 
     def _improve_windows(self, graph: Graph, prices: dict[int, float], rng: np.random.Generator) -> None:

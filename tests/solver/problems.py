@@ -57,3 +57,10 @@ def random_problem(seed, nodes=6, choices=4, density=1.6):
         array.flags.writeable = False
     peaks = [measure(problem, rng.integers(0, sizes))[1] for _ in range(8)]
     return replace(problem, limit=None if seed % 7 == 0 else float(np.quantile(peaks, rng.random() * 0.4) // 1))
+
+
+def knapsack(items):
+    """Its linear relaxation is fractional, and no reduction applies."""
+    sizes = np.random.default_rng(items).integers(100, 1000, items).astype(float)
+    loads = [Load(item, np.array([0, size]), np.array([[0, 1]])) for item, size in enumerate(sizes)]
+    return Problem([np.array([size + 10, 0]) for size in sizes], [], loads, sizes.sum() // 2)
