@@ -3,7 +3,20 @@
 import torch
 
 from autosolve.capture import Call
-from autosolve.rules import lookups, matrices, pointwise, reductions, shapes  # noqa: F401 (they fill the table)
+from autosolve.rules import (  # noqa: F401 (they fill the table)  # noqa: F401  # noqa: F401
+    algebra,
+    elementwise,
+    indexing,
+    layers,
+    lookups,
+    matrices,
+    pointwise,
+    reductions,
+    shapes,
+    statistics,
+    views,
+    windows,
+)
 from autosolve.rules.rule import Rule, replicated
 from autosolve.rules.table import TABLE, register_rule
 

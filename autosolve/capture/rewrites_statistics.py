@@ -1,0 +1,114 @@
+"""Reductions and losses written as sums and maxima, whose partial results can be combined; and random fills."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autosolve.capture.composites import MEAN, NO_REDUCTION, replaces
+from autosolve.capture.recorder import Recorder
+from autosolve.capture.rewrites import REWRITES, rewrites
+from autosolve.torch_internals import OpOverload
+
+aten = torch.ops.aten
+
+
+def _spans_samples(values: Tensor, dim: Any) -> bool:
+    """Only then is it worth giving up a fused kernel: the first dimension is usually the batch, and split."""
+    exact = values.dtype in (torch.float32, torch.float64) and values.numel() > 1
+    return exact and (not dim or 0 in dim or -values.dim() in dim)
+
+
+@rewrites(aten.max.default)
+def _largest(recorder: Recorder, values: Tensor) -> Any:
+    return recorder.record(aten.amax.default, values)
+
+
+@rewrites(aten.min.default, aten.amin.default)
+def _smallest(recorder: Recorder, values: Tensor, dim: Any = (), keepdim: bool = False) -> Any:
+    if not _spans_samples(values, dim):
+        return recorder.record(aten.amin.default, values, dim, keepdim)
+    largest = recorder.record(aten.amax.default, recorder.record(aten.neg.default, values), dim, keepdim)
+    return recorder.record(aten.neg.default, largest)
+
+
+@rewrites(aten.logsumexp.default)
+def _logsumexp(recorder: Recorder, values: Tensor, dim: list[int], keepdim: bool = False) -> Any:
+    if not values.is_floating_point() or values.numel() < 2:
+        return NotImplemented
+    record = recorder.record
+    peak = record(aten.nan_to_num.default, record(aten.amax.default, values, dim, True), 0.0, 0.0, 0.0)
+    total = record(aten.sum.dim_IntList, record(aten.exp.default, record(aten.sub.Tensor, values, peak)), dim, keepdim)
+    return record(aten.add.Tensor, record(aten.log.default, total), record(aten.reshape.default, peak, total.shape))
+
+
+def _spread(root: bool, with_mean: bool, recorder: Recorder, values: Tensor, dim: Any = None, **options: Any) -> Any:
+    if not _spans_samples(values, dim):
+        return NotImplemented
+    record, correction = recorder.record, options.get("correction")
+    mean = record(aten.mean.dim, values, dim, True)
+    squares = record(aten.pow.Tensor_Scalar, record(aten.sub.Tensor, values, mean), 2)
+    total = record(aten.sum.dim_IntList, squares, dim, options.get("keepdim", False))
+    freedom = max(0, values.numel() // mean.numel() - (1 if correction is None else correction))
+    variance = record(aten.div.Tensor, total, freedom)
+    spread = record(aten.sqrt.default, variance) if root else variance
+    return [spread, record(aten.reshape.default, mean, spread.shape)] if with_mean else spread
+
+
+REWRITES[aten.var.correction] = functools.partial(_spread, False, False)
+REWRITES[aten.std.correction] = functools.partial(_spread, True, False)
+REWRITES[aten.var_mean.correction] = functools.partial(_spread, False, True)
+REWRITES[aten.std_mean.correction] = functools.partial(_spread, True, True)
+
+
+@rewrites(aten.linalg_vector_norm.default)
+def _norm(
+    recorder: Recorder, values: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    if order not in (1, 2) or dtype not in (None, values.dtype) or not _spans_samples(values, dim):
+        return NotImplemented
+    record = recorder.record
+    terms = record(aten.abs.default, values) if order == 1 else record(aten.pow.Tensor_Scalar, values, 2)
+    total = record(aten.sum.dim_IntList, terms, dim, keepdim)
+    return total if order == 1 else record(aten.sqrt.default, total)
+
+
+@replaces(aten.nll_loss_nd.default)
+def _negative_log_likelihood(
+    recorder: Recorder,
+    scores: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore_index: int = -100,
+) -> Any:
+    """Written as sums over samples, so that the denominator is global."""
+    moved = scores.movedim(min(1, scores.dim() - 1), -1)
+    if target.is_floating_point() or target.shape != moved.shape[:-1] or not moved.numel():
+        return NotImplemented
+    if weight is not None and (weight.requires_grad or weight.shape != moved.shape[-1:]):
+        return NotImplemented
+    ignored = target == ignore_index
+    target = target.long().masked_fill(ignored, 0)
+    precise = torch.promote_types(scores.dtype, torch.float32)
+    losses, shares = -moved.gather(-1, target.unsqueeze(-1)).squeeze(-1).to(precise), (~ignored).to(precise)
+    if weight is not None:
+        shares = shares * torch.embedding(weight.unsqueeze(1), target).squeeze(-1)
+        losses = losses * shares
+    losses = losses.masked_fill(ignored, 0)
+    if reduction != NO_REDUCTION:
+        losses = losses.sum() / shares.sum() if reduction == MEAN else losses.sum()
+    return losses.to(scores.dtype)
+
+
+def _drawn_like(draw: OpOverload, recorder: Recorder, like: Tensor, *bounds: int, dtype: Any = None, **_: Any) -> Any:
+    """These take only a shape from their operand, which the graph should not have to keep or move."""
+    drawn = recorder.record(draw, *bounds, list(like.shape), dtype=dtype or like.dtype)
+    return recorder.call(aten.copy.default, like, drawn) if drawn.dtype == like.dtype else drawn
+
+
+REWRITES[aten.rand_like.default] = functools.partial(_drawn_like, aten.rand.default)
+REWRITES[aten.randn_like.default] = functools.partial(_drawn_like, aten.randn.default)
+REWRITES[aten.randint_like.default] = functools.partial(_drawn_like, aten.randint.default)
+REWRITES[aten.randint_like.low_dtype] = functools.partial(_drawn_like, aten.randint.low)
