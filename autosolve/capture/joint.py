@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from autosolve import torch_internals, trees
-from autosolve.capture import modules
+from autosolve.capture import layers, modules
 from autosolve.capture.calls import TensorSpec
 from autosolve.capture.graph import JointGraph, Precision, Source, SourceKind
 from autosolve.capture.reads import DataRead
@@ -104,6 +104,7 @@ class _Capture:
         # Modules also keep their own tensors in lists, as nn.LSTM does.
         modules.substitute_in_lists(self.model, {key: self.stand_ins[source] for key, source in by_identity.items()})
         arguments = trees.map_leaves(named, lambda name, tensor: self._stand_in("input", name, tensor))
+        layers.substitute_forwards(self.model, recorder)
         module_outputs = modules.track_scopes(self.model, recorder)
 
         given = {id(tensor) for tensor in trees.tensors_in(arguments).values()}

@@ -1,0 +1,13 @@
+"""How layers with kernels of their own are recorded: as device-neutral operators that can be split."""
+
+from torch import nn
+
+from autosolve.capture.layers import bags, convolutions, experts, norms, sequences  # noqa: F401 (they fill the tables)
+from autosolve.capture.recorder import Recorder
+
+
+def substitute_forwards(model: nn.Module, recorder: Recorder) -> None:
+    """Gives another `forward` to modules whose own cannot be recorded or split, for `modules.restored` to remove."""
+    for module in model.modules():
+        if forward := norms.forward_of(module, recorder) or experts.forward_of(module, recorder):
+            vars(module)["forward"] = forward
