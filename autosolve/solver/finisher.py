@@ -70,8 +70,7 @@ class Finisher:
             result = program.solve(
                 best.cutoff, best.slack, effort and max(10, effort // (program.pairs + len(network.costs)))
             )
-            rows = () if result.picks is None else worst_rows(network.excess(result.picks), 1)
-            if result.picks is None or not len(rows):
+            if result.picks is None or not len(rows := worst_rows(network.excess(result.picks), 1)):
                 return result
             program.exclude(result.picks, rows[0])
 

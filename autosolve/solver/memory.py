@@ -47,7 +47,8 @@ class Spans:
         # Memory only grows until something is freed, so only the last start before each end can be the peak.
         starts = np.unique(start)
         times = starts[np.unique(np.searchsorted(starts, end) - 1)]
-        return Spans(owner, np.searchsorted(times, start), np.searchsorted(times, end), times, len(loads))
+        first, last = times.searchsorted(np.array([start, end]))
+        return Spans(owner, first, last, times, len(loads))
 
     def only(self, rows: Ints) -> "Spans":
         """The same loads seen at the given rows, which are sorted."""

@@ -77,7 +77,7 @@ class Messages:
             if share != 1:
                 belief *= share
             for _, pairs, inward, outward in arcs:
-                least(pairs + (belief - inward)[:, None], 0, None, outward)
+                least(pairs + (belief - inward)[:, None], out=outward)
         return float(total)
 
     def decode(self) -> Ints:

@@ -24,7 +24,7 @@ def drop_oversized(graph: Graph, clock: Clock) -> None:
         if rows.may_overflow([node]):
             clock.check()
             room, (held,) = rows.stretches([node])
-            graph.keep(node, (held <= room[:, None]).all(axis=0))
+            graph.keep(node, (held - room[:, None]).max(axis=0) <= 0)
 
 
 def forbid_oversized_pairs(graph: Graph, clock: Clock) -> None:

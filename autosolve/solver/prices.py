@@ -90,8 +90,12 @@ class Market:
         rows = rows[self.caps[rows] == 0][:_NEW_ROWS]
         if len(rows):
             known = self.caps[self.caps > 0]
-            self.caps[rows] = np.median(known) if len(known) else typical / over[rows].sum() / 8
+            self.caps[rows] = np.median(known) if len(known) else self.fair_price(over, rows, typical)
         return bool(len(rows))
+
+    def fair_price(self, over: Floats, rows: Ints, typical: float) -> float:
+        """A first guess, at which the bytes in these rows pay an eighth of the cost."""
+        return typical / float((over + self._network.room)[rows].sum()) / 8
 
     def _close(self, over: Floats, value: float) -> None:
         self.value = math.inf if (over > 0).any() else value

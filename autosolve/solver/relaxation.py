@@ -11,6 +11,7 @@ from autosolve.solver.floors import Floors
 from autosolve.solver.graph import Graph
 from autosolve.solver.incumbent import Incumbent
 from autosolve.solver.local_search import LocalSearch
+from autosolve.solver.memory import worst_rows
 from autosolve.solver.messages import Messages
 from autosolve.solver.network import Network
 from autosolve.solver.prices import Column, Market
@@ -18,6 +19,8 @@ from autosolve.solver.problem import Floats, Ints
 
 # Sweeps between two decodings.
 _BATCH = 4
+# Sweeps at one set of prices: converging at wrong prices is wasted.
+_PATIENT_SWEEPS = 12
 
 
 class Relaxation:
@@ -41,8 +44,8 @@ class Relaxation:
         rows = np.flatnonzero(self.prices)
         return dict(zip(self.graph.spans.times[rows].tolist(), self.prices[rows].tolist()))
 
-    def run(self, sweeps: int, accuracy: float, report: Callable[[float], None] | None = None) -> None:
-        """Raise the bound until what more it could gain is under `accuracy` times what it lacks to reach the cutoff."""
+    def run(self, sweeps: int, accuracy: float, report: Callable[[float], None]) -> bool:
+        """Raise the bound, and return whether more sweeps would gain under `accuracy` times what it still lacks."""
         market, self._report = self.market, report
         end = self.sweeps + sweeps
         prices = market.prices
@@ -53,11 +56,12 @@ class Relaxation:
                 market.settle(self.typical())
             tolerance = accuracy * self._missing()
             if market.value - self.bound <= tolerance:
-                break
+                return True
             if np.allclose(prices, market.prices, rtol=1e-2, atol=0) and self.bound - before <= tolerance / 10:
-                break
+                return True
             # Prices that did not raise the bound overshot, so the next ones stay nearer the best.
             prices = market.prices if self.bound > before else (market.prices + self.prices) / 2
+        return self.bound >= self._best.cutoff
 
     def _missing(self) -> float:
         """How far the bound is from the cutoff. A poor incumbent must not make it look finished."""
@@ -67,7 +71,7 @@ class Relaxation:
         """Pass messages at these prices until they yield a solution that is news to the market, or stall."""
         self.messages.set_prices(prices)
         known = min((column.priced(prices) for column in self.market.columns), default=math.inf)
-        found, latest = None, -math.inf
+        found, latest, start = None, -math.inf, self.sweeps
         while True:
             previous, latest = latest, self._sweep(prices, _BATCH)
             column = self._decode(prices, latest)
@@ -77,6 +81,8 @@ class Relaxation:
             if unsure <= max(tolerance / 2, 0.5 * min(known - latest, 0.1 * self.typical())):
                 break
             if self.sweeps >= end or self.bound >= self._best.cutoff or latest - previous <= tolerance / 20:
+                break
+            if self.sweeps - start >= _PATIENT_SWEEPS and len(prices):
                 break
         if found.cost == math.inf:
             found = found._replace(cost=latest - float(prices @ found.excess))
@@ -128,10 +134,20 @@ class Relaxation:
                 picks = column.picks
                 if self.network.cost(picks) == math.inf:
                     continue
-                for factor in 1.3, 2, 8, 100:
-                    if self.network.excess(picks).max(initial=0.0) > 0:
-                        picks = self._local.improve(picks, self.market.caps * 1e-3 + self.prices * factor, 6)
-                self._refine(picks)
+                self._refine(self._repair(picks))
+
+    def _repair(self, picks: Ints) -> Ints:
+        """Raise the prices of the rows that overflow until local search makes them fit."""
+        prices = self.prices * 1.3
+        for factor in 0.1, 1, 8, 100, 1e4:
+            excess = self.network.excess(picks)
+            rows = worst_rows(excess, len(excess))
+            if not len(rows):
+                break
+            prices[rows] += factor * self.market.fair_price(excess, rows, self.typical())
+            picks = self._local.improve(picks, prices, 6 if factor < 8 else 30)
+            prices *= 1.5
+        return picks
 
     def _refine(self, picks: Ints) -> None:
         """Spend the memory that a solution leaves unused."""

@@ -23,6 +23,7 @@ from autosolve.solver.relaxation import Relaxation
 ILP_PAIRS = 5_000
 WINDOW_NODES = 300
 _SWEEPS = 64
+_ROOT_ROUNDS = 5
 _ILP_EFFORT = 300_000
 _HEURISTIC_PERIOD = 8
 
@@ -93,22 +94,25 @@ class Search:
         self.explored += 1
         thorough = not branch.depth or self.explored % _HEURISTIC_PERIOD == 0
         relaxation = Relaxation(graph, branch.prices, best, self._clock, self._finisher)
-        relaxation.run(_SWEEPS, 0.2 if branch.depth else 0.1, self._prove)
-        bound = max(branch.bound, relaxation.bound)
-        if bound < best.cutoff and thorough:
-            relaxation.round()
-        if self._close(bound):
-            return
-        floors, prices = relaxation.floors(), relaxation.prices_by_time()
-        bound = max(bound, floors.bound, self._finish(relaxation, floors, thorough))
-        if self._close(bound):
-            return
-        self._prove(bound)
-        alive = floors.choices < best.cutoff
+        bound = branch.bound
+        for _ in range(1 if branch.depth else _ROOT_ROUNDS):
+            converged = relaxation.run(_SWEEPS, 0.2 if branch.depth else 0.1, self._prove)
+            bound = max(bound, relaxation.bound)
+            if bound < best.cutoff and thorough:
+                relaxation.round()
+            if self._close(bound):
+                return
+            floors, prices = relaxation.floors(), relaxation.prices_by_time()
+            bound = max(bound, floors.bound, self._finish(relaxation, floors, thorough))
+            if self._close(bound):
+                return
+            self._prove(bound)
+            # A graph that lost many choices is shrunk and bounded again before it is split.
+            alive = floors.choices < best.cutoff
+            split = bool(alive.mean() > 0.7)
+            if converged or not split:
+                break
         self._close(floors.choices[~alive].min(initial=math.inf))
-        # A graph that lost many choices, or whose bound was still rising fast, is bounded again before it is split.
-        rising = relaxation.sweeps >= _SWEEPS and bound - branch.bound > 0.5 * (best.cutoff - bound)
-        split = bool(alive.mean() > 0.7 and not (rising and not branch.depth))
         for side, floor in branches(relaxation, floors) if split else [(alive, bound)]:
             with contextlib.suppress(Empty):
                 self._push(max(bound, floor), relaxation.network.restricted(alive & side), prices, branch.depth + split)
