@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from autosolve.planner.plans import Plan
     from autosolve.rules import register_rule
     from autosolve.runtime.whole import clip_grad_norm_
+    from autosolve.space.recipes import Recipe
     from costmodels import Cluster
 
 # Loaded on first use, so that the solver and `--help` do not import torch.
 _HOMES = {
     "Cluster": "costmodels",
     "Plan": "autosolve.planner.plans",
+    "Recipe": "autosolve.space.recipes",
     "clip_grad_norm_": "autosolve.runtime.whole",
     "register_rule": "autosolve.rules",
     **dict.fromkeys(["gathered", "parallelize", "plan", "plan_of", "shard_batch"], "autosolve.planner.api"),
@@ -28,6 +30,7 @@ __all__ = [
     "InfeasibleError",
     "InputError",
     "Plan",
+    "Recipe",
     "clip_grad_norm_",
     "gathered",
     "parallelize",

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import autosolve
 from autosolve import solver, trees
 from autosolve.planner import api, plan_file
-from autosolve.planner.fitting import Result
 from autosolve.planner.options import settle
+from autosolve.planner.workbench import Result
 from autosolve.runtime import world
 
 

@@ -45,6 +45,14 @@ Factors = tuple[tuple[int, ...], ...]  # for each dimension; none for one of siz
 Sharding = tuple[int | None, ...]  # as DTensor has it: for each axis, the dimension that it shards
 
 
+class Overlap(NamedTuple):
+    exposed: float = 1.0  # the share of a tensor's collectives that compute does not hide
+    bundled: bool = False  # whether it may travel in a bucket with others
+
+
+NO_OVERLAP = Overlap()
+
+
 @dataclass(frozen=True)
 class TensorType:
     """All that the cost of moving a tensor depends on."""
@@ -55,7 +63,7 @@ class TensorType:
     summable: bool = True
     contiguous: bool = True
     boundary: bool = False  # it is also held as a DTensor
-    exposed: float = 1.0  # the share of its collectives' time that compute does not hide
+    overlap: Overlap = NO_OVERLAP
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The cheapest route between two layouts: as a table of seconds for the solver, and as steps for the program."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,10 +24,9 @@ class Router:
 
     def table(self, tensor: TensorType, sources: Sequence[Layout], targets: Sequence[Layout]) -> NDArray[np.float64]:
         """Seconds from each source to each target."""
-        if len(sources) == len(targets) == 1:
-            # Plans that are only reused ask for single pairs, and most of those need no step at all.
-            if sources[0] == targets[0]:
-                return np.zeros((1, 1))
+        # Plans that are only reused ask for single pairs, and most of those need no step at all.
+        if len(sources) == len(targets) == 1 and sources[0] == targets[0]:
+            return np.zeros((1, 1))
         found = self._map(tensor, [*sources, *targets])
         rows, columns = ([found.index[layout] for layout in side] for side in (sources, targets))
         return found.seconds[np.ix_(rows, columns)]
@@ -72,7 +72,7 @@ class _Map:
     @cached_property
     def _steps(self) -> list[tuple[Step, float]]:
         steps = steps_between(self.tensor, self.index, self.mesh)
-        return [(step, step.seconds(self.costs, self.tensor.exposed)) for step in steps]
+        return [(step, step.seconds(self.costs, self.tensor.overlap)) for step in steps]
 
     def _as_first(self, step: Step) -> Step:
         """A collective cannot read a tensor with other strides where it lies."""
@@ -135,6 +135,6 @@ class _Map:
                 return self._first_seconds(edge["step"], edge["seconds"]) if before == source else edge["seconds"]
 
             path = nx.dijkstra_path(self._graph, source, target, weight)
-            first, *rest = (self._graph.edges[pair]["step"] for pair in zip(path, path[1:]))
+            first, *rest = (self._graph.edges[pair]["step"] for pair in itertools.pairwise(path))
             self._routes[source, target] = [self._as_first(first), *rest]
         return self._routes[source, target]

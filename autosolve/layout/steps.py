@@ -9,8 +9,10 @@ from typing import NamedTuple
 from autosolve.layout.layouts import (
     ENTIRE,
     MAX,
+    NO_OVERLAP,
     Layout,
     Mesh,
+    Overlap,
     P,
     Placement,
     R,
@@ -22,6 +24,9 @@ from autosolve.layout.layouts import (
     local_shape,
 )
 from costmodels.model import CostModel
+
+# A bucket is full when latency is no more than this share of its time.
+LATENCY_SHARE = 0.1
 
 SLICE = "slice"
 ZERO = "zero"  # replicated to partial: every rank but the first holds zeros
@@ -42,9 +47,22 @@ class Step(NamedTuple):
     def communicates(self) -> bool:
         return self.kind not in (SLICE, ZERO)
 
-    def seconds(self, costs: CostModel, exposed: float = 1.0) -> float:
-        collective = costs.collective(self.kind, self.axes, self.bytes) if self.communicates else 0.0
-        return exposed * collective + costs.copy(self.copied_before + self.copied_after)
+    def seconds(self, costs: CostModel, overlap: Overlap = NO_OVERLAP) -> float:
+        copies = costs.copy(self.copied_before + self.copied_after)
+        if not self.communicates:
+            return copies
+        return (
+            overlap.exposed * costs.collective(self.kind, self.axes, self.bytes)
+            + copies
+            - self.saved_in_bucket(costs, overlap)
+        )
+
+    def saved_in_bucket(self, costs: CostModel, overlap: Overlap) -> float:
+        """Most of the latency, less the copy into the bucket; 0 if the tensor is better sent alone."""
+        if not overlap.bundled or self.kind == "all_to_all":
+            return 0.0
+        latency = costs.collective(self.kind, self.axes, 1)
+        return max(0.0, overlap.exposed * (1 - LATENCY_SHARE) * latency - costs.copy(self.bytes))
 
 
 def replaced(layout: Layout, axes: Iterable[int], placement: Placement) -> Layout:

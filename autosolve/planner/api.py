@@ -16,15 +16,16 @@ from autosolve.capture import capture
 from autosolve.capture.modules import name_arguments
 from autosolve.errors import InputError
 from autosolve.planner import plan_file
-from autosolve.planner.fitting import Fitter, Result
+from autosolve.planner.fitting import Fitter
 from autosolve.planner.identity import identify
 from autosolve.planner.options import ClusterLike, MeshLike, Options, PrecisionLike, settle
 from autosolve.planner.plans import Model, Plan, check_plain
 from autosolve.planner.reading import blueprint_of, facts_of
-from autosolve.planner.workbench import Timings, Workbench
+from autosolve.planner.workbench import Result, Timings, Workbench
 from autosolve.runtime import batches, world
 from autosolve.runtime.runner import runner_of, sharding_of
 from autosolve.runtime.weights import Weights
+from autosolve.space.recipes import Recipe
 from autosolve.torch_internals import without_dispatch_modes
 
 
@@ -39,6 +40,7 @@ def plan(
     precision: "PrecisionLike | None" = None,
     optimizer: str | None = "adamw",
     pins: Mapping[str, Any] | None = None,
+    recipe: Recipe | None = None,
     copy_efficiency: float | None = None,
     time_limit: float = 60.0,
     gap: float = 1e-3,
@@ -48,7 +50,9 @@ def plan(
 
     Needs no GPU and no process group, and leaves the model and all global state as they were.
     """
-    options = settle(cluster, mesh, memory, precision, optimizer, pins, copy_efficiency, time_limit, gap, solver)
+    options = settle(
+        cluster, mesh, memory, precision, optimizer, pins, recipe, copy_efficiency, time_limit, gap, solver
+    )
     with _without_collector(), without_dispatch_modes():
         bench = workbench(model, args, kwargs, options)
         return assemble(model, args, kwargs, bench, Fitter(bench).best())
@@ -66,6 +70,7 @@ def parallelize(
     precision: "PrecisionLike | None" = None,
     optimizer: str | None = "adamw",
     pins: Mapping[str, Any] | None = None,
+    recipe: Recipe | None = None,
     copy_efficiency: float | None = None,
     time_limit: float = 60.0,
     gap: float = 1e-3,
@@ -86,6 +91,7 @@ def parallelize(
                 precision=precision,
                 optimizer=optimizer,
                 pins=pins,
+                recipe=recipe,
                 copy_efficiency=copy_efficiency,
                 time_limit=time_limit,
                 gap=gap,

@@ -1,50 +1,84 @@
-"""Solves until the program, as simulated, fits the memory limit.
+"""Finds the fastest plan whose program, as simulated, fits the memory limit.
 
-The ILP counts bytes by variable, so it misses some aliasing and the buffers inside a redistribution. The simulator
-misses neither. The ILP's own limit is therefore moved by what the two disagree on.
+If the plan without a limit fits, that is all. Otherwise:
+
+1. How much to recompute is searched around the ILP. Each rung of the ladder has a price in seconds per byte. The ILP
+   is solved without a limit but with memory at that price, which is quick and buys every saving that is cheaper than
+   recomputing. The ladder is climbed as far as that solution needs.
+2. The ILP is solved under the limit on that rung, and on neighbouring ones while they could be better.
+
+The ILP counts bytes by variable, so it misses some aliasing, and the buffers of redistributions in flight. The
+simulator misses neither, so the ILP's own limit is moved by what the two disagree on.
 """
 
+import itertools
+import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from autosolve.errors import InfeasibleError
-from autosolve.planner.workbench import Candidate, Variant, Workbench
+import numpy as np
+
+from autosolve.planner.infeasible import smallest, too_large
+from autosolve.planner.ladder import Ladders, Rung, flights, recomputed_by
+from autosolve.planner.workbench import Result, Variant, Workbench
+from autosolve.program.instructions import Start
 from autosolve.report.progress import solver_progress
-from autosolve.report.summary import memory_parts
-from autosolve.solver import NoSolution, Solution, smallest_peak, solve
-from costmodels.units import format_bytes
+from autosolve.solver import NoSolution, Problem, Solution, descend, evaluate, solve
+from autosolve.space.overlap import LEAST_SHARE
 
-MAX_ROUNDS = 6
-MAX_PINS_TRIED = 6
-SMALLEST_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Result:
-    candidate: Candidate
-    solution: Solution
-
-    @property
-    def peak(self) -> int:
-        return self.candidate.simulation.peak_memory
+MAX_ROUNDS = 4  # of moving the ILP's limit
+MAX_HEIGHTS = 4
+MARGIN = 0.004  # of the limit, left free at first so that one solve is usually enough
+MAX_SHARES = 3
+WORTH_ANOTHER_SHARE = 0.02  # of the step time: how far the objective may be from what it stands for
+# Differences in step time below this share are not worth another solve.
+NEGLIGIBLE = 0.004
 
 
 class Fitter:
     def __init__(self, bench: Workbench) -> None:
         self.bench, self.options, self.limit = bench, bench.options, bench.options.memory
         self.seconds_left = self.options.time_limit
+        self.unseen = 0.0  # bytes at the peak that the simulator counts and the ILP does not
 
     def best(self) -> Result:
-        variant = self.bench.variant({})
-        free = self._solve(variant, None)
-        assert free is not None
-        if free.peak <= self.limit:
+        bench = self.bench
+        free = self._unlimited()
+        if free.candidate.roomy.simulation.peak_memory <= self.limit:
             return free
-        found = self._within_limit(variant, free)
-        if found is None:
-            raise self._infeasible(self._smallest(self.bench, variant))
-        return found
+        found = self._climb(free) or self._from_smallest()
+        return free if free.peak <= self.limit and free.step_time <= found.step_time else found
+
+    def _unlimited(self) -> Result:
+        """Also settles the share of the weights' traffic that the objective counts (see `space.overlap`)."""
+        bench, low, high = self.bench, LEAST_SHARE, 1.0
+        best = self._solve(bench.variant(bench.prescribed), None)
+        assert best is not None
+        for _ in range(MAX_SHARES - 1):
+            share, program = bench.share, best.candidate.roomy.program
+            exchanges = (one.exchange for one in (*program.forward, *program.backward) if isinstance(one, Start))
+            traffic = sum(
+                one.seconds for one in exchanges if one.purpose != "activations" and one.overlap.exposed == share
+            )
+            excess = traffic - bench.hiding.seconds
+            low, high = (share, high) if excess > 0 else (low, share)
+            other_share = low if 4 * traffic < bench.hiding.seconds else (low + high) / 2
+            gain = excess * (other_share - share) if bench.hiding.seconds else 0.0
+            if self.seconds_left <= 0 or gain < WORTH_ANOTHER_SHARE * best.candidate.roomy.simulation.step_time:
+                break
+            bench.share = other_share
+            other = self._solve(bench.variant(bench.prescribed), None)
+            # A lower cost would mean a looser model of the step, whatever the simulator says of this one plan.
+            if (
+                not other
+                or other.solution.cost < best.solution.cost
+                or other.candidate.roomy.simulation.step_time > best.candidate.roomy.simulation.step_time
+            ):
+                bench.share = share
+                break
+            best = other
+        return best
 
     def _solve(self, variant: Variant, limit: float | None, start: Sequence[int] | None = None) -> Result | None:
         options, began = self.options, time.monotonic()
@@ -64,49 +98,124 @@ class Fitter:
             self.seconds_left -= time.monotonic() - began
         return Result(self.bench.candidate(variant, solution.choices), solution)
 
-    def _within_limit(self, variant: Variant, free: Result) -> Result | None:
-        smallest = self._smallest(self.bench, variant)
-        if smallest.peak > self.limit:
-            return None
-        limit = smallest.solution.peak + self.limit - smallest.peak
-        for attempt in range(MAX_ROUNDS):
-            found = self._solve(variant, max(limit, smallest.solution.peak), smallest.solution.choices)
-            if found is None:
+    def _priced(self, variant: Variant, price: float) -> Solution:
+        """A good solution when each byte that is live at the peak costs `price` seconds."""
+        problem, began = variant.formulation.problem(None), time.monotonic()
+        with self.bench.timings.of("solving"):
+            # Most is live where backward begins; where the solution then peaks, if elsewhere, is priced as well.
+            moments = [sum(not operation.backward for operation in variant.formulation.operations)]
+            picks = descend(_with_rent(problem, moments, price)).choices
+            if abs((top := _busiest(problem, picks)) - moments[0]) > len(variant.formulation.operations) // 8:
+                picks = descend(_with_rent(problem, [*moments, top], price), picks).choices
+        self.seconds_left -= time.monotonic() - began
+        cost, peak = evaluate(problem, picks)
+        return Solution(picks, cost, 0.0, peak)
+
+    def _variant(self, rungs: Sequence[Rung]) -> Variant:
+        return self.bench.variant(self.bench.prescribed | recomputed_by(rungs))
+
+    def _first_height(self, rungs: list[Rung], limit: float) -> int:
+        """Along a flight of rungs of like price, the peak falls evenly from its foot to its top."""
+        for foot, top in flights(rungs):
+            if self.seconds_left <= 0:
                 break
-            if found.peak <= self.limit:
+            price = rungs[(foot + top) // 2].price
+            if (highest := self._priced(self._variant(rungs[:foot]), price).peak) <= limit:
+                return foot
+            if (lowest := self._priced(self._variant(rungs[:top]), price).peak) <= limit:
+                return foot + math.ceil((top - foot) * (highest - limit) / (highest - lowest))
+        return len(rungs)
+
+    def _climb(self, free: Result) -> Result | None:
+        ladders = Ladders(self.bench.dataflow, self.bench.modes)
+        rungs = ladders.ladder(free.candidate.variant.formulation, free.solution.choices)
+        # How far the counts differ on a much larger plan says little.
+        unseen = (free.least_peak - free.solution.peak) * min(1, self.limit / free.least_peak)
+        self.unseen = max(0, min(unseen, 0.02 * self.limit)) + MARGIN * self.limit
+        tried: dict[int, Result | None] = {}
+
+        def at(height: int) -> Result | None:
+            if height not in tried:
+                tried[height] = self._under_limit(self._variant(rungs[:height]))
+            return tried[height]
+
+        height = self._first_height(rungs, self.limit - self.unseen)
+        for height in (height, (height + len(rungs) + 1) // 2, len(rungs)):  # noqa: B020
+            if best := at(height):
+                break
+        while best and self.seconds_left > 0 and len(tried) < MAX_HEIGHTS:
+            others = (other for other in self._neighbours(ladders, rungs, height, best, free) if other not in tried)
+            if (other := next(others, None)) is None:
+                break
+            if (result := at(other)) and result.step_time < best.step_time:
+                height, best = other, result
+        return best
+
+    def _neighbours(
+        self, ladders: Ladders, rungs: list[Rung], height: int, best: Result, free: Result
+    ) -> Iterator[int]:
+        """Heights that could be better, the likeliest first."""
+        measured = ladders.ladder(best.candidate.variant.formulation, best.solution.choices)
+        saves = {(rung.block, rung.mode): rung.bytes for rung in measured}
+        below, above = rungs[:height][::-1], rungs[height:]
+        needed = itertools.accumulate(saves.get((rung.block, rung.mode), rung.bytes) for rung in below)
+        if spare := sum(total <= self.limit - self.unseen - best.solution.peak for total in needed):
+            yield height - spare
+        noticeable = NEGLIGIBLE * best.step_time
+        if sum(rung.seconds for rung in below) > noticeable:
+            yield height - _stride(below, noticeable)
+        if above and self._is_pressed(best, free):
+            yield height + _stride(above, noticeable)
+
+    def _is_pressed(self, result: Result, free: Result) -> bool:
+        """Whether the limit forces the ILP to a dearer choice, which more recomputation might spare it."""
+        unlimited = free if result.candidate.variant is free.candidate.variant else None
+        cost = (unlimited.solution if unlimited else self._priced(result.candidate.variant, 0.0)).cost
+        return result.solution.cost - cost > 2 * NEGLIGIBLE * result.step_time
+
+    def _under_limit(self, variant: Variant) -> Result | None:
+        """The best that fits with this much recomputed."""
+        limit = self.limit - self.unseen
+        for attempt in range(MAX_ROUNDS):
+            found = self._solve(variant, limit)
+            if found is None or found.peak <= self.limit:
                 return found
-            limit = found.solution.peak - (found.peak - self.limit) * 2**attempt
-        return smallest
+            self.unseen = found.least_peak - found.solution.peak
+            limit = min(limit, found.solution.peak) - (found.least_peak - self.limit) * 2**attempt
+            if self.seconds_left <= 0:
+                break
+        return None
 
-    @staticmethod
-    def _smallest(bench: Workbench, variant: Variant) -> Result:
-        with bench.timings.of("solving"):
-            solution = smallest_peak(variant.formulation.problem(None), time_limit=SMALLEST_SECONDS)
-        return Result(bench.candidate(variant, solution.choices), solution)
+    def _from_smallest(self) -> Result:
+        least = smallest(self.bench)
+        if least.least_peak > self.limit:
+            raise too_large(self.bench, least)
+        slack = self.limit - least.least_peak
+        for limit in (least.solution.peak + share * slack for share in (1, 0.25, 0)):
+            found = self._solve(least.candidate.variant, limit, least.solution.choices)
+            if found and found.peak <= self.limit:
+                return found
+        return replace(least, solution=replace(least.solution, bound=0.0))
 
-    def _infeasible(self, smallest: Result) -> InfeasibleError:
-        lines = [
-            f"No plan fits in {format_bytes(self.limit)} per device; the smallest needs {format_bytes(smallest.peak)}, "
-            f"which is {format_bytes(smallest.peak - self.limit)} more\n({memory_parts(smallest.candidate.simulation.bytes)})."
-        ]
-        pins = self.bench.pins
-        suspects = [[glob] for glob in pins] if len(pins) <= MAX_PINS_TRIED else []
-        savings = [(self._saving(smallest, globs), globs) for globs in suspects]
-        if len(pins) > 1 and not any(saving >= smallest.peak - self.limit for saving, _ in savings):
-            savings.append((self._saving(smallest, list(pins)), list(pins)))
-        saving, globs = max(savings, key=lambda pair: pair[0], default=(0, []))
-        if saving > 0:
-            names = ", ".join(f'"{glob}"' for glob in globs[:MAX_PINS_TRIED]) + (
-                ", ..." if len(globs) > MAX_PINS_TRIED else ""
-            )
-            subject = f"The pin {names} costs" if len(globs) == 1 else f"The pins {names} cost"
-            lines.append(
-                f"{subject} {format_bytes(saving)} of that. Drop {'it' if len(globs) == 1 else 'some'}, lower the batch, or use more devices."
-            )
-        else:
-            lines.append("Lower the batch, use more devices, or raise `memory` if the device has more.")
-        return InfeasibleError("\n".join(lines))
 
-    def _saving(self, smallest: Result, globs: list[str]) -> int:
-        bench = self.bench.with_pins({glob: pin for glob, pin in self.bench.pins.items() if glob not in globs})
-        return smallest.peak - self._smallest(bench, bench.variant(smallest.candidate.variant.recomputed)).peak
+def _stride(rungs: list[Rung], seconds: float) -> int:
+    """Small rungs are taken several at a time."""
+    totals = itertools.accumulate(rung.seconds for rung in rungs)
+    return next((count for count, total in enumerate(totals, 1) if total > seconds), len(rungs))
+
+
+def _with_rent(problem: Problem, moments: list[int], price: float) -> Problem:
+    costs = list(problem.costs)
+    for load in problem.loads:
+        starts, ends = load.spans.T
+        if live := sum(np.count_nonzero((starts <= moment) & (moment < ends)) for moment in moments):
+            costs[load.node] = costs[load.node] + price * live / len(moments) * load.bytes
+    return replace(problem, costs=costs, loads=())
+
+
+def _busiest(problem: Problem, picks: Sequence[int]) -> int:
+    change = np.zeros(max((int(load.spans.max()) for load in problem.loads), default=0) + 1)
+    for load in problem.loads:
+        np.add.at(change, load.spans[:, 0], load.bytes[picks[load.node]])
+        np.add.at(change, load.spans[:, 1], -load.bytes[picks[load.node]])
+    return int(change.cumsum().argmax())

@@ -17,6 +17,7 @@ from autosolve.solver import check_solver
 from autosolve.space.dataflow import Pin
 from autosolve.space.optimizers import OPTIMIZERS, Optimizer
 from autosolve.space.pins import parse_pins
+from autosolve.space.recipes import Recipe, axes_of, with_degrees
 from costmodels import Cluster
 from costmodels.model import CostModel
 from costmodels.units import parse_bytes
@@ -41,6 +42,7 @@ class Options:
     precision: Precision
     optimizer: Optimizer | None
     pins: dict[str, Pin]
+    recipe: Recipe | None
     time_limit: float
     gap: float
     solver: str
@@ -57,6 +59,7 @@ def settle(
     precision: "PrecisionLike | None" = None,
     optimizer: str | None = "adamw",
     pins: Mapping[str, Any] | None = None,
+    recipe: Recipe | None = None,
     copy_efficiency: float | None = None,
     time_limit: float = 60.0,
     gap: float = 1e-3,
@@ -64,6 +67,11 @@ def settle(
 ) -> Options:
     hardware = running_cluster() if cluster is None else Cluster.load(cluster)
     axes = _axes(mesh, hardware)
+    if recipe is not None:
+        recipe = _recipe(recipe, hardware.size)
+        if mesh is not None and tuple(axes.values()) != tuple(axes_of(recipe).values()):
+            raise InputError(f"The recipe brings the mesh {axes_of(recipe)}, but mesh is {mesh}. Leave mesh out.")
+        axes = axes_of(recipe)
     if math.prod(axes.values()) != hardware.size:
         given = "the cluster has" if cluster is not None else "no cluster was given, and this job or machine has"
         raise InputError(
@@ -87,6 +95,7 @@ def settle(
         _precision(precision),
         None if optimizer is None else OPTIMIZERS[optimizer.lower()],
         parse_pins({} if pins is None else pins, len(axes)),
+        recipe,
         float(time_limit),
         float(gap),
         solver,
@@ -95,6 +104,19 @@ def settle(
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _recipe(recipe: Any, devices: int) -> Recipe:
+    if not isinstance(recipe, Recipe):
+        raise InputError(f"recipe is {recipe!r}; give an autosolve.Recipe, such as Recipe(tp=8, zero=3).")
+    off = {"pp": (None, 1), "micro_batch": (None,), "interleave": (None, 1), "offload": (None, "none")}
+    for name, values in off.items():
+        if getattr(recipe, name) not in values:
+            raise InputError(
+                f"The recipe has {name}={getattr(recipe, name)!r}, but autosolve does not plan pipelines, micro-batches "
+                f"or offload. Leave {name} out."
+            )
+    return with_degrees(recipe, devices)
 
 
 def _memory(memory: int | str) -> int:

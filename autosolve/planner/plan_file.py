@@ -14,6 +14,7 @@ from autosolve.program.blueprint import Blueprint
 from autosolve.report.facts import Collective, Details, Operator, Stage
 from autosolve.report.summary import as_json
 from autosolve.space.pins import parse_pins, pin_text, to_placements
+from autosolve.space.recipes import Recipe
 from autosolve.space.recomputation import MODES
 from costmodels import Cluster
 from costmodels.files import read_text
@@ -41,8 +42,8 @@ def to_text(plan: Any) -> str:
             "cluster": blueprint.cluster.to_dict(),
             "copy_efficiency": blueprint.copy_efficiency,
             "precision": dtypes | {"cast_inputs": blueprint.precision.cast_inputs},
-            "exposed": blueprint.exposed,
-            "window": blueprint.window,
+            "share": blueprint.share,
+            "room": blueprint.room,
             "module_pins": {name: pin_text(pin) for name, pin in blueprint.module_pins.items()},
             "output_pins": {name: pin_text(pin) for name, pin in blueprint.output_pins.items()},
             "recomputed": blueprint.recomputed,
@@ -136,14 +137,15 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
             parameters=shapes,
             notes=tuple(_of(str, note) for note in details["notes"]),
         ),
+        "recipe": document["recipe"] and Recipe(**document["recipe"]),
         "_identity": identity,
         "_blueprint": Blueprint(
             cluster,
             dict(mesh),
             _of(_NUMBER | None, program["copy_efficiency"]),
             Precision(*dtypes, bool(precision["cast_inputs"])),  # type: ignore[call-arg,arg-type]
-            _of(_NUMBER, program["exposed"]),
-            _of(int, program["window"]),
+            _of(_NUMBER, program["share"]),
+            _of(int | None, program["room"]),
             {name: shardings[name] for name in identity.parameters},
             parse_pins(program["module_pins"], len(mesh)),
             parse_pins(program["output_pins"], len(mesh)),

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -29,7 +29,6 @@ class Plan(Facts):
 
     _blueprint: Blueprint = field(compare=False)
     _identity: Identity = field(compare=False)
-    recipe: Any = None
 
     def __repr__(self) -> str:
         return as_text(self)

@@ -9,24 +9,24 @@ from torch import nn
 
 from autosolve.layout.layouts import Sharding, stretch
 from autosolve.planner.identity import dtype_name
+from autosolve.planner.naming import amounts_to, flops_of, heaviest, role_of, solved_recipe
 from autosolve.planner.workbench import Candidate, Workbench
 from autosolve.program.blueprint import Blueprint
 from autosolve.program.instructions import Compute, Start
 from autosolve.report.facts import Collective, Details, Operator, Stage
 from autosolve.solver import Solution
 from autosolve.space.pins import to_placements
-from autosolve.space.strategies import Cut
 
 
 def blueprint_of(bench: Workbench, candidate: Candidate) -> Blueprint:
-    options, ends = bench.options, candidate.program.ends
+    options, ends = bench.options, candidate.fitted.program.ends
     return Blueprint(
         bench.costs.cluster,
         options.axes,
         options.copy_efficiency,
         options.precision,
-        bench.exposed,
-        candidate.window,
+        candidate.variant.formulation.pricing.share,
+        candidate.fitted.room,
         {operation.label: end.sharding for operation, end in ends.items() if operation.is_parameter},
         dict(bench.ends.modules),
         dict(bench.ends.outputs),
@@ -37,7 +37,7 @@ def blueprint_of(bench: Workbench, candidate: Candidate) -> Blueprint:
 
 def facts_of(model: nn.Module, bench: Workbench, candidate: Candidate, solution: Solution) -> dict[str, Any]:
     """The fields of `Facts`."""
-    program, simulation, options = candidate.program, candidate.simulation, bench.options
+    program, simulation, options = candidate.fitted.program, candidate.fitted.simulation, bench.options
     instructions = [*program.forward, *program.backward]
     computes = [one for one in instructions if isinstance(one, Compute)]
     names = list(options.axes)
@@ -53,6 +53,7 @@ def facts_of(model: nn.Module, bench: Workbench, candidate: Candidate, solution:
     modules = tuple(dict.fromkeys(name.rpartition(".")[0] for name, _ in model.named_parameters()))
     return {
         "mesh": dict(options.axes),
+        "recipe": options.recipe and solved_recipe(bench, candidate, computes),
         "placements": {name: to_placements(sharding) for name, sharding in _shardings(bench, candidate).items()},
         "step_time": simulation.step_time,
         "peak_memory": simulation.peak_memory,
@@ -74,7 +75,7 @@ def facts_of(model: nn.Module, bench: Workbench, candidate: Candidate, solution:
             simulation.seconds,
             simulation.bytes,
             {name: tuple(parameter.shape) for name, parameter in model.named_parameters()},
-            _amounts_to(bench, candidate, computes),
+            amounts_to(bench, candidate, computes),
             (*bench.graph.notes, *_sharing_note(bench)),
             dict(solution.statistics),
         ),
@@ -101,24 +102,10 @@ def _shardings(bench: Workbench, candidate: Candidate) -> dict[str, Sharding]:
     )
 
 
-def _heaviest(computes: list[Compute]) -> list[Compute]:
-    """Forward's matrix products, or all of forward if it has none."""
-    forward = [one for one in computes if not one.operation.backward]
-    return [one for one in forward if _flops(one)] or forward
-
-
-def _flops(compute: Compute) -> float:
-    rule = compute.splitting.rule
-    return rule.kernel(rule.sizes).flops if rule.kernel else 0
-
-
 def _main_dtype(computes: list[Compute]) -> str:
-    heaviest = max(_heaviest(computes), key=_flops, default=None)
-    return (
-        dtype_name(heaviest.splitting.call.inputs[0].dtype)
-        if heaviest and heaviest.splitting.call.inputs
-        else "float32"
-    )
+    largest = max(heaviest(computes), key=flops_of, default=None)
+    inputs = largest.splitting.call.inputs if largest else ()
+    return dtype_name(inputs[0].dtype) if inputs else "float32"
 
 
 def _samples(bench: Workbench, computes: list[Compute]) -> tuple[int, ...]:
@@ -127,52 +114,10 @@ def _samples(bench: Workbench, computes: list[Compute]) -> tuple[int, ...]:
     inputs = (source.node.meta["spec"].shape for source in bench.graph.sources if source.kind == "input")
     batch = next((shape[0] for shape in inputs if shape), 1)
     seconds: dict[tuple[int, ...], float] = defaultdict(float)
-    for one in _heaviest(computes):
-        seconds[tuple(axis for axis, cut in enumerate(one.strategy) if _role(one, cut) == "batch")] += one.seconds
+    for one in heaviest(computes):
+        seconds[tuple(axis for axis, cut in enumerate(one.strategy) if role_of(one, cut) == "batch")] += one.seconds
     axes = max(seconds, key=seconds.__getitem__, default=())
     return tuple(stretch(batch, axes, mesh, at)[1] for at in itertools.product(*map(range, mesh)))
-
-
-def _role(compute: Compute, option: Any) -> str | None:
-    return compute.splitting.roles[option] if isinstance(option, Cut) else None
-
-
-def _amounts_to(bench: Workbench, candidate: Candidate, computes: list[Compute]) -> str:
-    """The plan in the words that people use for parallelism by hand."""
-    program, heaviest = candidate.program, _heaviest(computes)
-    weights = [(end, program.registers[end.register].bytes) for op, end in program.ends.items() if op.is_parameter]
-    ways: dict[str, list[str]] = defaultdict(list)
-    for axis, (name, size) in enumerate(bench.options.axes.items()):
-        seconds: Counter[str | None] = Counter()
-        for one in heaviest:
-            seconds[_role(one, one.strategy[axis])] += one.seconds  # type: ignore[assignment]
-        role = max(seconds, key=seconds.__getitem__, default=None)
-        way = {None: "replicated", "batch": "data parallel", "sequence": "context parallel"}.get(
-            role, "tensor parallel"
-        )
-        if role in ("batch", "sequence"):
-            sharded = sum(bytes_ * size for end, bytes_ in weights if end.sharding[axis] is not None)
-            if sharded > sum(bytes_ for end, bytes_ in weights if end.sharding[axis] is None):
-                forward, backward = (_gathered(part, axis) for part in (program.forward, program.backward))
-                zero = "ZeRO-3" if 2 * backward > forward else "ZeRO-2"
-                way = zero if role == "batch" else f"{way} with {zero}"
-        if size > 1:
-            ways[way].append(name)
-    phrases = [f"{way} over {' and '.join(names)}" for way, names in ways.items()] or ["one device"]
-    blocks = len(bench.dataflow.blocks)
-    for mode, count in Counter(candidate.variant.recomputed.values()).items():
-        how = {
-            "full": "",
-            "selective": " but for their matrix products",
-            "cheap": " but for matrix products and attention",
-        }
-        phrases.append(f"{count} of {blocks} blocks recomputed{how[mode]}")
-    return ", ".join(phrases)
-
-
-def _gathered(instructions: list[Any], axis: int) -> int:
-    exchanges = (one.exchange for one in instructions if isinstance(one, Start))
-    return sum(e.bytes for e in exchanges if e.purpose == "weights" and e.kind == "all_gather" and axis in e.axes)
 
 
 def _sharing_note(bench: Workbench) -> list[str]:

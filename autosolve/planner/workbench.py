@@ -1,29 +1,32 @@
 """One captured model on one mesh, with the tables that all solves of it share."""
 
 import contextlib
-import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from autosolve.capture import JointGraph
+from autosolve.errors import InputError
 from autosolve.layout.layouts import Sharding
 from autosolve.layout.routes import Router
 from autosolve.planner.options import Options
 from autosolve.program.emission import emit
 from autosolve.program.instructions import Program
-from autosolve.program.passes import default_window, finish
+from autosolve.program.passes import finish
 from autosolve.program.simulation import Simulation, simulate_program
+from autosolve.solver import Solution
 from autosolve.space.analysis import analyse
 from autosolve.space.choices import Chooser
 from autosolve.space.dataflow import Pin
 from autosolve.space.formulation import Formulation
+from autosolve.space.overlap import Hiding
 from autosolve.space.pins import resolve_pins
-from autosolve.space.recomputation import block_names, recompute
+from autosolve.space.recipes import Recipe, RecipeRestriction
+from autosolve.space.recomputation import MODES, block_names, recompute
 
-# Some of the weights' traffic shows however much compute there is: the first gather and the last reduction.
-LEAST_EXPOSED = 0.05
+MAX_NARROWINGS = 4
 
 
 class Timings(dict[str, float]):
@@ -44,15 +47,6 @@ class Variant:
     formulation: Formulation
 
 
-@dataclass(frozen=True)
-class Candidate:
-    variant: Variant
-    picks: Sequence[int]
-    window: int
-    program: Program
-    simulation: Simulation
-
-
 class Workbench:
     def __init__(
         self,
@@ -69,8 +63,36 @@ class Workbench:
         with timings.of("analysis"):
             self.ends = resolve_pins(self.pins, graph, aliases, len(options.axes), spread)
             self.dataflow = analyse(graph, self.ends, options.precision)
+            self.hiding = Hiding(self.dataflow.operations, self.costs)
+        self.share = self.hiding.first_share
+        self.block_names = list(block_names(self.dataflow.blocks).values())
         self.router = Router(options.mesh, self.costs)
-        self.chooser = Chooser(options.mesh, self.costs, options.optimizer)
+        self.chooser = Chooser(
+            options.mesh, self.costs, options.optimizer, options.recipe and RecipeRestriction(options.recipe)
+        )
+        self._variants: dict[Hashable, Variant] = {}
+        if options.recipe:
+            self._check(options.recipe)
+
+    def _check(self, recipe: Recipe) -> None:
+        for name, role in (("dp", "batch"), ("cp", "sequence")):
+            degree, size = getattr(recipe, name), self.size_of(role)
+            if size < degree:
+                raise InputError(
+                    f"The recipe's {name}={degree} splits the {role}, but the example's {role} is {size}. The examples "
+                    f"are the global batch: give a larger one, or lower {name}."
+                )
+        if recipe.recompute not in (None, "none", 0) and self.graph.gradients and not self.block_names:
+            raise InputError(
+                f"The recipe's recompute={recipe.recompute!r} works on repeated blocks, and this model has none. Put "
+                "its layers in an nn.ModuleList or nn.Sequential of blocks, or leave recompute out."
+            )
+
+    def size_of(self, role: str) -> int:
+        """The longest dimension that is the "batch" or the "sequence"."""
+        anatomies = {value.anatomy for operation in self.dataflow.operations for value in operation.results if value}
+        sizes = [anatomy.size_of(role, dim) for anatomy in anatomies for dim in range(len(anatomy.factors))]
+        return max(sizes, default=1)
 
     def with_pins(self, pins: Mapping[str, Pin]) -> "Workbench":
         other = Workbench(self.graph, self.aliases, self.spread, self.options, self.timings, pins)
@@ -78,60 +100,95 @@ class Workbench:
         return other
 
     @cached_property
-    def block_names(self) -> list[str]:
-        return list(block_names(self.dataflow.blocks).values())
-
-    @cached_property
     def flops(self) -> float:
         rules = (operation.rule for operation in self.dataflow.operations)
         return float(sum(rule.kernel(rule.sizes).flops for rule in rules if rule and rule.kernel))
 
     @cached_property
-    def exposed(self) -> float:
-        """The share of the weights' traffic that compute cannot hide, judged on fully sharded data parallelism.
+    def prescribed(self) -> dict[str, str]:
+        """What the recipe has recomputed, whatever the limit."""
+        asked = self.options.recipe and self.options.recipe.recompute
+        if not asked or asked == "none" or not self.graph.gradients:
+            return {}
+        if isinstance(asked, str):
+            return dict.fromkeys(self.block_names, asked)
+        return dict.fromkeys(self.block_names[: round(asked * len(self.block_names))], "full")
 
-        A step takes about the longer of the two, which a linear objective cannot say. This share makes them agree for
-        that one plan; the simulator then times whichever plan is found.
-        """
-        devices, axes = math.prod(self.options.mesh), tuple(range(len(self.options.mesh)))
-        if devices == 1 or self.costs.device_type == "cpu":
-            return 1.0
-        rules = (operation.rule for operation in self.dataflow.operations)
-        kernels = (rule.kernel(rule.sizes) for rule in rules if rule and rule.kernel)
-        compute = sum(self.costs.device_seconds(kernel) for kernel in kernels if kernel.flops) / devices
-        weights = [source.node.meta["spec"] for source in self.graph.sources if source.kind == "parameter"]
-        gathered = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in weights)
-        reduced = sum(
-            math.prod(spec.shape) * (self.options.precision.reduce or spec.dtype).itemsize for spec in weights
-        )
-        traffic = self.costs.collective("all_gather", axes, gathered)
-        if self.graph.gradients:
-            traffic += self.costs.collective("reduce_scatter", axes, reduced)
-        return max(LEAST_EXPOSED, 1 - compute / traffic) if traffic else 1.0
+    @cached_property
+    def modes(self) -> tuple[str, ...]:
+        """The modes of recomputation to search. A recipe can only name a share of the blocks recomputed in full."""
+        recipe = self.options.recipe
+        if not (self.graph.gradients and self.block_names) or (recipe and recipe.recompute is not None):
+            return ()
+        return ("full",) if recipe else MODES
 
     def variant(self, recomputed: dict[str, str]) -> Variant:
-        with self.timings.of("tables"):
-            operations = recompute(self.dataflow, recomputed)
-            return Variant(recomputed, Formulation(operations, self.chooser, self.router, self.exposed))
+        if (key := (self.share, frozenset(recomputed.items()))) not in self._variants:
+            with self.timings.of("tables"):
+                operations, pricing = recompute(self.dataflow, recomputed), self.hiding.pricing(self.share)
+                formulation = Formulation(operations, self.chooser, self.router, pricing)
+            self._variants[key] = Variant(recomputed, formulation)
+        return self._variants[key]
 
-    def candidate(self, variant: Variant, picks: Sequence[int]) -> Candidate:
-        """The program for a solution, with as much overlap as the memory limit leaves room for."""
-        with self.timings.of("program"):
-            draft = emit(variant.formulation, picks)
+    def candidate(self, variant: Variant, picks: Sequence[int]) -> "Candidate":
+        return Candidate(self, variant, picks)
 
-            def within(window: int) -> Candidate:
-                program = finish(draft, self.costs, window)
-                return Candidate(
-                    variant, picks, window, program, simulate_program(program, self.costs, self.options.optimizer)
-                )
 
-            def fits(candidate: Candidate) -> bool:
-                return candidate.simulation.peak_memory <= self.options.memory
+class Schedule(NamedTuple):
+    room: int | None
+    program: Program
+    simulation: Simulation
 
-            widest = within(default_window(draft))
-            if fits(widest) or not widest.window:
-                return widest
-            narrowest = within(0)
-            if not fits(narrowest):
-                return narrowest
-            return next(filter(fits, (within(widest.window // share) for share in (2, 4, 8, 16))), narrowest)
+
+class Candidate:
+    """A solution's program with all the overlap that is of use, with none, and with as much as fits."""
+
+    def __init__(self, bench: Workbench, variant: Variant, picks: Sequence[int]) -> None:
+        self.bench, self.variant, self.picks = bench, variant, picks
+        with bench.timings.of("program"):
+            self._draft = emit(variant.formulation, picks)
+
+    def _schedule(self, room: int | None) -> Schedule:
+        bench, tight = self.bench, self.tight.program if room else None
+        with bench.timings.of("program"):
+            program = finish(self._draft, bench.costs, room, tight)
+            return Schedule(room, program, simulate_program(program, bench.costs, bench.options.optimizer))
+
+    @cached_property
+    def roomy(self) -> Schedule:
+        return self._schedule(None)
+
+    @cached_property
+    def tight(self) -> Schedule:
+        return self._schedule(0)
+
+    @cached_property
+    def fitted(self) -> Schedule:
+        limit = self.bench.options.memory
+        if self.roomy.simulation.peak_memory <= limit:
+            return self.roomy
+        room = limit - self.tight.simulation.optimizer_state
+        for attempt in range(MAX_NARROWINGS if self.tight.simulation.peak_memory <= limit else 0):
+            schedule = self._schedule(max(room, 0))
+            if schedule.simulation.peak_memory <= limit:
+                return schedule
+            room -= (schedule.simulation.peak_memory - limit) * 2**attempt
+        return self.tight
+
+
+@dataclass(frozen=True)
+class Result:
+    candidate: Candidate
+    solution: Solution
+
+    @property
+    def peak(self) -> int:
+        return self.candidate.fitted.simulation.peak_memory
+
+    @property
+    def least_peak(self) -> int:
+        return self.candidate.tight.simulation.peak_memory
+
+    @property
+    def step_time(self) -> float:
+        return self.candidate.fitted.simulation.step_time

@@ -16,6 +16,7 @@ from autosolve.space.choices import Chooser
 from autosolve.space.dataflow import Pin
 from autosolve.space.formulation import Formulation
 from autosolve.space.lowering import Ends
+from autosolve.space.overlap import Hiding
 from autosolve.space.recomputation import recompute
 from costmodels import Cluster
 from costmodels.model import CostModel
@@ -27,8 +28,8 @@ class Blueprint:
     axes: dict[str, int]
     copy_efficiency: float | None
     precision: Precision
-    exposed: float
-    window: int
+    share: float  # of the weights' traffic that the objective counted, which decided their routes
+    room: int | None  # the bytes under which overlap keeps the program, if memory is short
     parameters: dict[str, Sharding]
     module_pins: dict[str, Pin]
     output_pins: dict[str, Pin]
@@ -58,9 +59,11 @@ class Adaptation:
             blueprint.module_pins,
             frozenset(spread),
         )
-        operations = recompute(analyse(graph, self.ends, blueprint.precision), blueprint.recomputed)
+        dataflow = analyse(graph, self.ends, blueprint.precision)
+        operations = recompute(dataflow, blueprint.recomputed)
+        pricing = Hiding(dataflow.operations, router.costs).pricing(blueprint.share)
         chooser = Chooser(blueprint.mesh, router.costs, None, hints=blueprint.hints)
-        self.formulation = Formulation(operations, chooser, router, blueprint.exposed)
+        self.formulation = Formulation(operations, chooser, router, pricing)
 
     def choose(self) -> Sequence[int]:
         problem = replace(self.formulation.problem(None), loads=())
@@ -69,7 +72,7 @@ class Adaptation:
         return descend(problem).choices
 
     def program(self, picks: Sequence[int]) -> Program:
-        return finish(emit(self.formulation, picks), self.router.costs, self.blueprint.window)
+        return finish(emit(self.formulation, picks), self.router.costs, self.blueprint.room)
 
 
 def router_for(blueprint: Blueprint) -> Router:

@@ -118,8 +118,7 @@ class _Emitter:
 
     def _end(self, operation: Operation, pick: int, layouts: list[Layout]) -> None:
         (value, view), source = operation.operands[0], operation.source
-        tensor = end_type(operation, self.formulation.exposed)
-        is_weight_gradient = operation.kind == "gradient" and source is not None and source.kind == "parameter"
+        tensor = end_type(operation, self.formulation.pricing.overlaps)
         start = self._shared(value, operation.backward)
         items: list[Item] = []
         held = self._view(value, self._cast(start, value.spec.dtype, items), view, items)
@@ -136,7 +135,7 @@ class _Emitter:
             result = self.program.new_register(self.program.registers[held.register].bytes, held.register)
             items.append(Store((held.register,), (result,), 0.0, operation))
             self.program.ends[operation] = End(result, self.formulation.choices[operation].shardings[pick])
-        self._append(items, movable=is_weight_gradient)
+        self._append(items, movable=operation.is_weight_gradient)
 
     def _append(self, items: list[Item], movable: bool) -> None:
         if not (movable and any(isinstance(item, Exchange) for item in items)):
@@ -188,7 +187,7 @@ class _Emitter:
             return held
         journey = id(self.formulation.journeys[value])
         if journey not in self._types:
-            self._types[journey] = value_type(value, self.formulation.exposed)
+            self._types[journey] = value_type(value, self.formulation.pricing.overlaps)
         # A weight can be fetched early if what it starts from was there when this pass began.
         is_weight = value.producer.is_parameter
         movable = is_weight and (held is self.made[value] or (backward and held.register < self.forward_registers))
@@ -206,7 +205,7 @@ class _Emitter:
             register = self._register(tensor.factors, step.after, held.dtype)
             if step.communicates:
                 piece = Piece(step, tensor.factors, held.register, register)
-                items.append(Exchange([piece], held.dtype, purpose or "activations"))
+                items.append(Exchange([piece], held.dtype, purpose or "activations", tensor.overlap))
             else:
                 items.append(Trim((held.register,), (register,), step.seconds(self.costs), step, tensor.factors))
             held = _Held(register, step.after, held.dtype)

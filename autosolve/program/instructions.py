@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from autosolve.layout.layouts import Factors, Layout, Mesh, Sharding
+from autosolve.layout.layouts import NO_OVERLAP, Factors, Layout, Mesh, Overlap, Sharding
 from autosolve.layout.steps import Step
 from autosolve.space.dataflow import Operation, View
 from autosolve.space.strategies import Splitting, Strategy
@@ -73,6 +73,7 @@ class Exchange:
     pieces: list[Piece]
     dtype: torch.dtype
     purpose: str  # "weights", "gradients" or "activations"
+    overlap: Overlap = NO_OVERLAP
     seconds: float = 0.0
     in_place: bool = False
 

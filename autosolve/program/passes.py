@@ -1,40 +1,48 @@
-"""Passes from a draft to a program: bucket small transfers, overlap transfers with compute, drop needless copies."""
+"""Passes from a draft to a program: bucket small transfers, and overlap transfers with compute."""
 
 import math
-from collections import deque
-from collections.abc import Hashable, Iterator
+from collections import Counter, deque
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from autosolve.layout.steps import LATENCY_SHARE
 from autosolve.program.emission import Draft, Item
 from autosolve.program.instructions import Exchange, Finish, Instruction, Program, Register, Start, Store, Transfer
+from autosolve.program.memory import Lifetimes
+from autosolve.program.ownership import settle_ownership
 from costmodels.model import CostModel
 
-# A bucket is full when latency is no more than this share of its time.
-LATENCY_SHARE = 0.1
 # A transfer is given this many times its predicted time before anything waits for it.
 SLACK = 1.5
 
 
-def default_window(draft: Draft) -> int:
-    """Bytes of transfers to have in flight if memory allows: a few of the largest, as of one block in many."""
-    sizes = [_bytes(item) for item in (*draft.forward, *draft.backward) if isinstance(item, Transfer)]
-    return max(2 * max(sizes, default=0), sum(sizes) // 32)
+def finish(draft: Draft, costs: CostModel, room: int | None = None, tight: Program | None = None) -> Program:
+    """The program, with transfers in flight only where all registers together stay under about `room` bytes.
 
-
-def finish(draft: Draft, costs: CostModel, window: int) -> Program:
-    """`window` bounds the bytes of transfers that are in flight or wait in a bucket. The draft is not changed."""
+    `tight` is the program for a room of 0, if that is at hand. The draft is not changed.
+    """
+    sizes = [_footprint(item) for item in (*draft.forward, *draft.backward) if isinstance(item, Transfer)]
+    # More than a few of the largest transfers, or those of one block in many, is of no use.
+    window = 0 if room == 0 else max(2 * max(sizes, default=0), sum(sizes) // 32)
+    allowances: dict[Item | _Half, int] = {}
+    if room and window:
+        tight = tight or finish(draft, costs, 0)
+        for time, (one, live) in enumerate(zip((*tight.forward, *tight.backward), Lifetimes(tight).profile())):
+            # In backward, weights and gradients are both on their way.
+            allowances[one] = max(0, min(window, (room - live) // (1 if time < len(tight.forward) else 2)))
     program = replace(draft.program, registers=list(draft.program.registers))
-    scheduler = _Scheduler(program, costs, window)
+    scheduler = _Scheduler(program, costs, window, allowances)
     # Fetching a weight early is the mirror image of finishing a gradient late.
     program.forward = scheduler.expand(scheduler.overlap(draft.forward[::-1], "weights")[::-1])
     backward = scheduler.overlap(draft.backward[::-1], "weights")[::-1]
     program.backward = scheduler.expand(scheduler.overlap(backward, "gradients"))
-    _settle_ownership(program, costs)
+    settle_ownership(program, costs)
     return program
 
 
-def _bytes(transfer: Transfer) -> int:
-    return max(exchange.bytes for exchange in transfer.exchanges)
+def _footprint(transfer: Transfer) -> int:
+    """The most bytes that it holds while in flight."""
+    return max(one.bytes + sum(piece.step.copied_before for piece in one.pieces) for one in transfer.exchanges)
 
 
 class _Half:
@@ -45,44 +53,29 @@ class _Half:
 
 
 class _Scheduler:
-    def __init__(self, program: Program, costs: CostModel, window: int) -> None:
-        self.program, self.costs, self.window = program, costs, window
+    def __init__(self, program: Program, costs: CostModel, window: int, allowances: dict[Item | _Half, int]) -> None:
+        self.program, self.costs, self.window, self.allowances = program, costs, window, allowances
 
-    def _seconds(self, exchange: Exchange) -> float:
-        return self.costs.collective(exchange.kind, exchange.axes, exchange.bytes)
+    def _seconds(self, exchange: Exchange, size: int | None = None) -> float:
+        return self.costs.collective(exchange.kind, exchange.axes, size or exchange.bytes)
 
-    def _latency(self, exchange: Exchange) -> float:
-        return self.costs.collective(exchange.kind, exchange.axes, exchange.dtype.itemsize)
+    def _is_small(self, transfer: Transfer) -> bool:
+        return all(one.pieces[0].step.saved_in_bucket(self.costs, one.overlap) for one in transfer.exchanges)
 
-    def _bucket(self, items: list[Item | _Half], purpose: str) -> Iterator[Item | _Half]:
-        """A small transfer joins later ones of its kind if packing it costs less than the latency that it saves."""
-        open_buckets: dict[Hashable, list[Transfer]] = {}
-        for item in items:
-            if not (isinstance(item, Transfer) and item.exchanges[0].purpose == purpose) or not all(
-                exchange.kind != "all_to_all" and self.costs.copy(exchange.bytes) < self._latency(exchange)
-                for exchange in item.exchanges
-            ):
-                yield item
-                continue
-            key = tuple((exchange.kind, exchange.axes, exchange.dtype) for exchange in item.exchanges)
-            members = open_buckets.setdefault(key, [])
-            members.append(item)
-            first, size = item.exchanges[0], sum(map(_bytes, members))
-            if 2 * size >= self.window or self._latency(first) <= LATENCY_SHARE * self.costs.collective(
-                *key[0][:2], size
-            ):
-                yield _merged(open_buckets.pop(key))
-        yield from map(_merged, open_buckets.values())
+    def overlap(self, items: Sequence[Item | _Half], purpose: str) -> list[Item | _Half]:
+        """Buckets the transfers of `purpose` and puts compute between their halves.
 
-    def overlap(self, items: list[Item] | list[Item | _Half], purpose: str) -> list[Item | _Half]:
-        """Puts compute between the halves of each transfer of `purpose`. Weights come, and leave, in reverse order."""
+        Weights come, and leave, in reverse order.
+        """
         result: list[Item | _Half] = []
+        buckets: dict[Hashable, list[Transfer]] = {}
+        waiting: Counter[Hashable] = Counter()
         in_flight: deque[tuple[float, int, deque[Instruction | _Half]]] = deque()
-        clock = 0.0
         free_at: dict[tuple[int, ...], float] = {}
-        mirrored = purpose == "weights"
+        clock, held, allowed, mirrored = 0.0, 0, self.window, purpose == "weights"
 
         def advance(size: int, rest: deque[Instruction | _Half]) -> None:
+            nonlocal held
             while rest:
                 result.append(item := rest.popleft())
                 if isinstance(item, _Half) and item.launches != mirrored:
@@ -90,24 +83,48 @@ class _Scheduler:
                     free_at[axes] = max(clock, free_at.get(axes, 0.0)) + SLACK * self._seconds(item.exchange)
                     in_flight.append((free_at[axes], size, rest))
                     return
+            held -= size
 
-        def drain(allowed: float) -> None:
+        def launch(members: list[Transfer]) -> None:
+            sequence = _sequence(_merged(members))
+            advance(sum(map(_footprint, members)), deque(reversed(sequence) if mirrored else sequence))
+
+        def launch_bucket(key: Hashable) -> None:
+            del waiting[key]
+            launch(buckets.pop(key))
+
+        def settle(allowed: float) -> None:
             nonlocal clock
-            while in_flight and (in_flight[0][0] <= clock or sum(size for _, size, _ in in_flight) > allowed):
+            # Buckets fill while others are in flight, so they get only part of the room.
+            while held and 3 * waiting.total() > allowed:
+                launch_bucket(waiting.most_common(1)[0][0])
+            while in_flight and (held > allowed or in_flight[0][0] <= clock):
                 done, size, rest = in_flight.popleft()
                 clock = max(clock, done)
                 advance(size, rest)
 
-        for item in self._bucket(list(items), purpose):
-            if isinstance(item, Transfer) and item.exchanges[0].purpose == purpose:
-                sequence = _sequence(item)
-                advance(_bytes(item), deque(reversed(sequence) if mirrored else sequence))
-            else:
+        for item in items:
+            if not (isinstance(item, Transfer) and item.exchanges[0].purpose == purpose):
+                allowed = self.allowances.get(item, allowed)
+                settle(allowed)
                 result.append(item)
                 clock += item.seconds if isinstance(item, Instruction) else 0.0
-            if in_flight:
-                drain(self.window)
-        drain(-math.inf)
+                continue
+            held += _footprint(item)
+            if self._is_small(item):
+                key = tuple((one.kind, one.axes, one.dtype) for one in item.exchanges)
+                buckets.setdefault(key, []).append(item)
+                first, size = item.exchanges[0], sum(member.exchanges[0].bytes for member in buckets[key])
+                waiting[key] += _footprint(item)
+                if self._seconds(first, 1) <= LATENCY_SHARE * self._seconds(first, size):
+                    launch_bucket(key)
+            else:
+                launch([item])
+            settle(allowed)
+        for unfilled in list(buckets):
+            launch_bucket(unfilled)
+        clock = math.inf
+        settle(math.inf)
         return result
 
     def expand(self, items: list[Item | _Half]) -> list[Instruction]:
@@ -149,6 +166,8 @@ class _Scheduler:
 
 
 def _merged(transfers: list[Transfer]) -> Transfer:
+    if len(transfers) == 1:
+        return transfers[0]
     local = [[one for part in parts for one in part] for parts in zip(*(transfer.local for transfer in transfers))]
     exchanges = [
         replace(alike[0], pieces=[piece for exchange in alike for piece in exchange.pieces])
@@ -162,53 +181,3 @@ def _sequence(transfer: Transfer) -> list[Instruction | _Half]:
     for exchange, after in zip(transfer.exchanges, transfer.local[1:]):
         sequence += [_Half(exchange, True), _Half(exchange, False), *after]
     return sequence
-
-
-def owner(program: Program, register: int) -> int:
-    """The register that allocated this one's memory."""
-    while (storage := program.registers[register].storage) != register:
-        register = storage
-    return register
-
-
-def _settle_ownership(program: Program, costs: CostModel) -> None:
-    """An all-reduce may overwrite, and a gradient may keep, only memory that nothing else will look at."""
-    instructions = [*program.forward, *program.backward]
-    registers = program.registers
-    # The results of one bucket lie side by side in its buffer, and each is its own as far as others are concerned.
-    separate = {r for i in instructions if isinstance(i, Finish) and len(i.outputs) > 1 for r in i.outputs}
-    separate |= {i.outputs[1] for i in instructions if isinstance(i, Start)}
-
-    def memory_of(register: int) -> int:
-        while register not in separate and (storage := registers[register].storage) != register:
-            register = storage
-        return register
-
-    last_read = {memory_of(r): i for i in instructions if not isinstance(i, Finish) for r in i.inputs}
-    foreign = {end.register for operation, end in program.ends.items() if operation.kind == "source"}
-    in_flight: dict[Exchange, set[int]] = {}
-    for instruction in instructions:
-        if isinstance(instruction, Finish):
-            del in_flight[instruction.exchange]
-        if not isinstance(instruction, Start | Store):
-            continue
-        memory = memory_of(instruction.inputs[0])
-        is_free = last_read[memory] is instruction and not any(memory in s for s in (foreign, *in_flight.values()))
-        if isinstance(instruction, Store):
-            size = registers[instruction.inputs[0]].bytes
-            is_own = is_free and registers[memory].bytes == size
-            instruction.copies = memory in foreign if instruction.end.kind == "output" else not is_own
-            if instruction.copies:
-                instruction.seconds = costs.copy(size)
-                registers[instruction.outputs[0]] = Register(size, instruction.outputs[0])
-            else:
-                foreign.add(memory)
-            continue
-        exchange, (sent, received) = instruction.exchange, instruction.outputs
-        in_flight[exchange] = set(map(memory_of, instruction.inputs))
-        if exchange.kind == "all_reduce":
-            exchange.in_place = is_free or len(exchange.pieces) > 1
-            if exchange.in_place or registers[sent].storage == sent:
-                registers[received] = Register(registers[received].bytes, sent)
-            else:
-                instruction.seconds += costs.copy(exchange.bytes)

@@ -3,18 +3,17 @@
 from dataclasses import dataclass
 
 from autosolve.program.instructions import Compute, Exchange, Finish, Program, Start
-from autosolve.program.passes import owner
+from autosolve.program.memory import Lifetimes
 from autosolve.space.optimizers import Optimizer
 from costmodels.model import CostModel
 from costmodels.timeline import Task, simulate
-
-MEMORY_PARTS = ("weights", "gradients", "optimizer", "activations")
 
 
 @dataclass(frozen=True)
 class Simulation:
     seconds: dict[str, float]  # "compute", "copies", "communication" (what nothing hides) and "optimizer"
-    bytes: dict[str, int]  # at the peak, by `MEMORY_PARTS`
+    bytes: dict[str, int]  # at the peak: "weights", "gradients", "optimizer" and "activations"
+    optimizer_state: int
 
     @property
     def step_time(self) -> float:
@@ -27,9 +26,7 @@ class Simulation:
 
 def simulate_program(program: Program, costs: CostModel, optimizer: Optimizer | None) -> Simulation:
     trained = [
-        program.registers[end.register].bytes
-        for operation, end in program.ends.items()
-        if operation.kind == "gradient" and operation.source and operation.source.kind == "parameter"
+        program.registers[end.register].bytes for operation, end in program.ends.items() if operation.is_weight_gradient
     ]
     seconds = _time(program, costs)
     seconds["optimizer"] = sum(optimizer.seconds(costs, size) for size in trained) if optimizer else 0.0
@@ -39,7 +36,7 @@ def simulate_program(program: Program, costs: CostModel, optimizer: Optimizer | 
         # On a GPU torch steps all parameters at once; on a CPU one at a time, while the last one's result still lives.
         on_cpu = max((2 * size + before for before, size in zip([0, *trained], trained)), default=0)
         scratch = optimizer.temporaries * (on_cpu if costs.device_type == "cpu" else sum(trained))
-    return Simulation(seconds, _peak(program, state, scratch))
+    return Simulation(seconds, _peak(program, state, scratch), state)
 
 
 def _time(program: Program, costs: CostModel) -> dict[str, float]:
@@ -68,35 +65,8 @@ def _time(program: Program, costs: CostModel) -> dict[str, float]:
 
 
 def _peak(program: Program, optimizer_state: int, optimizer_scratch: int) -> dict[str, int]:
-    """Gradients exist from when they are made, as after `zero_grad()`. Outputs are held until backward has ended."""
-    instructions = [*program.forward, *program.backward]
-    owners = [owner(program, register) for register in range(len(program.registers))]
-    end = len(instructions)
-    born = {r: time for time, instruction in enumerate(instructions) for r in instruction.outputs if owners[r] == r}
-    dies = {
-        owners[r]: t for t, instruction in enumerate(instructions) for r in (*instruction.inputs, *instruction.outputs)
-    }
-    parts: dict[int, str] = {}
-    for operation, (register, _) in program.ends.items():
-        kind = operation.source.kind if operation.source else "output"
-        if operation.kind == "source":
-            born[register] = len(program.forward) if kind == "tangent" else 0
-        if kind in ("parameter", "buffer") and operation.kind != "update":
-            parts[owners[register]] = "weights" if operation.kind == "source" else "gradients"
-        last = len(program.forward) if operation.kind == "update" else end - (kind in ("output", "tangent"))
-        dies[owners[register]] = max(last, dies.get(owners[register], 0))
-    change = [0] * (end + 2)
-    for register, time in born.items():
-        change[time] += program.registers[register].bytes
-        change[max(time, dies[register]) + 1] -= program.registers[register].bytes
-    change[end] += optimizer_scratch
-    live = highest = when = 0
-    for time in range(end + 1):
-        live += change[time]
-        if live > highest:
-            highest, when = live, time
-    found = dict.fromkeys(MEMORY_PARTS, 0) | {"optimizer": optimizer_state + optimizer_scratch * (when == end)}
-    for register, time in born.items():
-        if time <= when <= max(time, dies[register]):
-            found[parts.get(register, "activations")] += program.registers[register].bytes
-    return found
+    lifetimes = Lifetimes(program)
+    profile = lifetimes.profile()
+    profile[-1] += optimizer_scratch
+    when = profile.index(max(profile))
+    return lifetimes.parts_at(when) | {"optimizer": optimizer_state + optimizer_scratch * (when == lifetimes.end)}

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from torch.distributed.tensor import Placement
 
+from autosolve.space.recipes import Recipe
+
 
 @dataclass(frozen=True)
 class Operator:
@@ -48,6 +50,7 @@ class Details:
 @dataclass(frozen=True, repr=False)
 class Facts:
     mesh: dict[str, int]
+    recipe: Recipe | None
     placements: dict[str, tuple[Placement, ...]]
     step_time: float
     peak_memory: int

@@ -25,10 +25,9 @@ def placements_text(placements: Sequence[Placement]) -> list[str]:
 def as_json(plan: Facts) -> dict[str, Any]:
     numbers = ("step_time", "peak_memory", "flops", "cost", "bound", "gap", "timings")
     records = ("operators", "collectives", "fallbacks", "stages")
-    recipe = getattr(plan, "recipe", None)
     return {
         "mesh": plan.mesh,
-        "recipe": recipe and asdict(recipe),
+        "recipe": plan.recipe and asdict(plan.recipe),
         "placements": {name: placements_text(placements) for name, placements in plan.placements.items()},
         **{name: getattr(plan, name) for name in numbers},
         **{name: [vars(record) for record in getattr(plan, name)] for name in records},

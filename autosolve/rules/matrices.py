@@ -68,6 +68,7 @@ def attend(call: Call) -> Rule:
         sizes={"h": key.shape[1]},
         whole="k",
         inner="de",
+        sequence="q",
         offsets={} if backward else {"first_query": "q"},
         tapes=() if backward else (1,),
         kernel=kernel,

@@ -40,6 +40,8 @@ class Rule:
     offsets: Mapping[str, str] = field(default_factory=dict)
     # The work for given sizes of the factors. Without it, operands are read once and results written once.
     kernel: Callable[[Mapping[str, int]], Kernel] | None = None
+    # The factor that counts a sample's positions, if the operator knows.
+    sequence: str | None = None
     # The results are views of the first operand.
     aliases: bool = False
     # Results that are no tensors, only sized like one, and can never be moved.

@@ -75,7 +75,7 @@ def _mark_weight_gradients(operations: list[Operation], precision: Precision) ->
             break
         values = [value for value, _ in operation.operands]
         wires = [result.wire for result in operation.results if result]
-        if operation.kind == "gradient" and operation.source and operation.source.kind == "parameter":
+        if operation.is_weight_gradient:
             wires = [precision.reduce or values[0].spec.dtype]
         elif operation.call and any(value in from_data or _grows(operation, value) for value in values):
             wires = []

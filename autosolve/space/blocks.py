@@ -34,7 +34,13 @@ def group_operations(operations: list[Operation]) -> list[Block]:
     # Outermost first. What is inside a block that is like no other may still hold smaller ones.
     for depth in range(max(map(len, ancestors.values()), default=0)):
         level = [s for s in members if len(ancestors[s]) == depth + 1 and not any(a in blocks for a in ancestors[s])]
-        shapes = {scope: _shape(scope, members[scope]) for scope in level if _matrices(members[scope]) >= MIN_MATRICES}
+        # A small block shares nothing, but can be recomputed if it has an inside.
+        shapes = {
+            scope: _shape(scope, members[scope]) if matrices >= MIN_MATRICES else scope
+            for scope in level
+            if (matrices := _matrices(members[scope])) >= MIN_MATRICES
+            or (matrices and any(operation.scope is not scope for operation in members[scope]))
+        }
         counts, families = Counter(shapes.values()), Counter(family(scope.path) for scope in shapes)
         parents = {
             ancestors[s][-2]

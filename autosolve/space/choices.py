@@ -51,6 +51,12 @@ def sharding_text(sharding: Sharding) -> str:
     return ",".join(pin_text(sharding))
 
 
+def _parse_sharding(text: str, rank: int, axes: int) -> Sharding | None:
+    known: dict[str, int | None] = {"R": None, **{f"S{dim}": dim for dim in range(rank)}}
+    words = text.split(",")
+    return tuple(known[word] for word in words) if len(words) == axes and known.keys() >= set(words) else None
+
+
 def anatomies_of(operation: Operation) -> tuple[Anatomy | None, ...]:
     return *[operand.anatomy for operand in operation.operands], *[r and r.anatomy for r in operation.results]
 
@@ -115,11 +121,11 @@ class Chooser:
 
     def _shardings(self, operation: Operation, anatomy: Anatomy) -> list[Sharding]:
         self._refuse_too_many(operation, (len(anatomy.factors) + 1) ** sum(size > 1 for size in self.mesh))
-        allowed = shardings(tensor_type(anatomy, 1), self.mesh)
+        hinted = _parse_sharding(self.hints.get(operation.key, ""), len(anatomy.factors), len(self.mesh))
+        allowed = [hinted] if hinted else shardings(tensor_type(anatomy, 1), self.mesh)
         if operation.pin is not None:
             allowed = list(dict.fromkeys(_pinned(sharding, operation.pin) for sharding in allowed))
-        hinted = [sharding for sharding in allowed if sharding_text(sharding) == self.hints.get(operation.key)]
-        return hinted or (self.restriction.shardings(operation, allowed) if self.restriction else allowed)
+        return self.restriction.shardings(operation, allowed) if self.restriction else allowed
 
     def _refuse_too_many(self, operation: Operation, count: int) -> None:
         if count > MAX_STRATEGIES:

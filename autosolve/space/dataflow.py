@@ -27,6 +27,14 @@ class Anatomy(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(map(math.prod, self.factors))
 
+    def size_of(self, role: str, dim: int) -> int:
+        return math.prod(
+            self.factors[dim][split.factor] for split, own in self.roles if own == role and split.dim == dim
+        )
+
+
+_NOT_INFERRED = Anatomy(())
+
 
 @dataclass(frozen=True, eq=False)
 class View:
@@ -52,7 +60,7 @@ class Value:
     spec: TensorSpec
     producer: "Operation"
     index: int
-    anatomy: Anatomy = Anatomy(())
+    anatomy: Anatomy = _NOT_INFERRED
     wire: torch.dtype | None = None  # for part of a weight's gradient, the dtype in which it is redistributed
 
 
@@ -87,6 +95,15 @@ class Operation:
     @property
     def name(self) -> str:
         return self.call.name if self.call else f"{self.kind} {self.label}"
+
+    @property
+    def tensor(self) -> Value:
+        """The one value of an operation that is no call."""
+        return next(filter(None, self.results), None) or self.operands[0].value
+
+    @property
+    def is_weight_gradient(self) -> bool:
+        return self.kind == "gradient" and self.source is not None and self.source.kind == "parameter"
 
     @property
     def is_parameter(self) -> bool:

@@ -64,6 +64,7 @@ def infer_factors(operations: list[Operation]) -> None:
         return dimensions[key]
 
     inner: list[_Factor] = []
+    sequences: list[_Factor] = []
     seen: set[Hashable] = set()
     for operation in operations:
         key = operation.group, *[(value.producer.group, value.index) for value, _ in operation.operands]
@@ -74,6 +75,7 @@ def infer_factors(operations: list[Operation]) -> None:
         if rule := operation.rule:
             named = {name: _Factor(size) for name, size in rule.sizes.items()}
             inner += [named[name] for name in rule.inner if name in named]
+            sequences += [named[rule.sequence]] if rule.sequence else []
             for tensor, pattern in zip(tensors, (*rule.inputs, *rule.outputs)):
                 for own, names in zip(of(tensor) if tensor else (), pattern or ()):
                     _unify([own], [named[name] for name in names])
@@ -88,10 +90,12 @@ def infer_factors(operations: list[Operation]) -> None:
         # A model's width may also be its one head's, and is then worth splitting all the same.
         if operation.is_parameter and len(own) == 2:
             _assign([factor for factor in own if len(factor.leaves()) == 1], "")
-    inputs = [own for operation, own in sources if operation.source and operation.source.kind == "input" and own]
-    for dim, role in ((1, "sequence"), (0, "batch")):
-        batched = [own for own in inputs if len(own) > dim and own[0].size == inputs[0][0].size]
-        _assign([leaf for own in batched for leaf in own[dim].leaves() if leaf.role != "inner"], role)
+    inputs = [(op.source.dtype, own) for op, own in sources if op.source and op.source.kind == "input" and own]
+    batched = [(dtype, own) for dtype, own in inputs if own[0].size == inputs[0][1][0].size]
+    # Tokens are [batch, sequence], and their embeddings have one more dimension.
+    sequences += [own[1] for dtype, own in batched if len(own) == 2 + dtype.is_floating_point]
+    for role, factors in (("sequence", sequences), ("batch", [own[0] for _, own in batched])):
+        _assign([leaf for factor in factors for leaf in factor.leaves() if leaf.role != "inner"], role)
 
     anatomies = {key: _anatomy(own) for key, own in dimensions.items()}
     for operation in operations:

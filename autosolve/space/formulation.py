@@ -19,26 +19,24 @@ from autosolve.solver.problem import Floats
 from autosolve.space.choices import Choices, Chooser, anatomies_of
 from autosolve.space.dataflow import Operation, Value
 from autosolve.space.journeys import Journey, Journeys, Stop, Use, stop_key
+from autosolve.space.overlap import Pricing
 
 MAX_PAIRS = 400_000_000
 
 
 class Formulation:
-    """`exposed` is the share of the time of weights' and their gradients' collectives that compute does not hide."""
-
-    def __init__(self, operations: list[Operation], chooser: Chooser, router: Router, exposed: float) -> None:
-        self.operations, self.chooser, self.router, self.exposed = operations, chooser, router, exposed
+    def __init__(self, operations: list[Operation], chooser: Chooser, router: Router, pricing: Pricing) -> None:
+        self.operations, self.chooser, self.router, self.pricing = operations, chooser, router, pricing
         self.choices: dict[Operation, Choices] = {}
         self.variable: dict[Operation, int] = {}
         self.journeys: dict[Value, Journey] = {}
         self.uses: dict[Value, list[tuple[int, Operation, int]]] = defaultdict(list)
-        self.trained = {
-            op.leader for op in operations if op.kind == "gradient" and op.leader and op.leader.is_parameter
-        }
+        self.trained = {operation.leader for operation in operations if operation.is_weight_gradient}
         self._seconds: list[Floats] = []
         self._edges: list[Edge] = []
         self._loads: dict[Hashable, tuple[int, Floats, list[tuple[int, int]]]] = {}
         self._add_operations()
+        self._take_off(pricing.hidden)
         self._add_values()
         self._add_ends()
 
@@ -75,11 +73,18 @@ class Formulation:
         for (variable, choices), count in Counter(zip(self.variable.values(), self.choices.values())).items():
             self._seconds[variable] += count * choices.seconds
 
+    def _take_off(self, seconds: float) -> None:
+        """Subtracts a constant from the objective, spread so that no cost is negative."""
+        least = [float(costs.min()) for costs in self._seconds]
+        share = min(1.0, seconds / sum(least)) if any(least) else 0.0
+        for costs, own in zip(self._seconds, least):
+            costs -= own * share
+
     def _stop(self, operation: Operation, tensor: int) -> Stop:
         return Stop(self.variable[operation], self.choices[operation].layouts[tensor])
 
     def _add_values(self) -> None:
-        planner = Journeys(self.chooser, self.router, self.exposed, self._new_variable)
+        planner = Journeys(self.chooser, self.router, self.pricing.overlaps, self._new_variable)
         known: dict[Hashable, Journey] = {}
         counts: Counter[Hashable] = Counter()
         pairs = 0

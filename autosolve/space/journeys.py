@@ -10,7 +10,7 @@ value waits, so holding a shard and gathering it again is one choice among other
 may also wait as it is stored, at no charge.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,7 +19,9 @@ import numpy as np
 from autosolve.layout.layouts import (
     ENTIRE,
     MAX,
+    NO_OVERLAP,
     Layout,
+    Overlap,
     P,
     R,
     Split,
@@ -65,7 +67,7 @@ class Journey:
     loads: dict[str, tuple[int, Floats]] = field(default_factory=dict)
 
 
-def value_type(value: Value, exposed: float) -> TensorType:
+def value_type(value: Value, overlaps: Mapping[str, Overlap]) -> TensorType:
     dtype = value.wire or value.spec.dtype
     return tensor_type(
         value.anatomy,
@@ -73,14 +75,13 @@ def value_type(value: Value, exposed: float) -> TensorType:
         summable=dtype.is_floating_point,
         contiguous=is_contiguous(value.spec),
         boundary=value.producer.kind != "call",
-        exposed=exposed if value.producer.is_parameter else 1.0,
+        overlap=overlaps.get(value.producer.key, NO_OVERLAP),
     )
 
 
-def end_type(end: Operation, exposed: float) -> TensorType:
+def end_type(end: Operation, overlaps: Mapping[str, Overlap]) -> TensorType:
     """An end redistributes after its view, since only there can it have a DTensor's layout."""
     value, view = end.operands[0]
-    is_weight_gradient = end.kind == "gradient" and end.source is not None and end.source.kind == "parameter"
     dtype = value.wire or value.spec.dtype
     return tensor_type(
         end.operands[0].anatomy,
@@ -88,7 +89,7 @@ def end_type(end: Operation, exposed: float) -> TensorType:
         summable=dtype.is_floating_point,
         contiguous=view.contiguous if view else is_contiguous(value.spec),
         boundary=True,
-        exposed=exposed if is_weight_gradient else 1.0,
+        overlap=overlaps.get(end.key, NO_OVERLAP),
     )
 
 
@@ -109,8 +110,10 @@ def _same(first: Sequence[Layout], second: Sequence[Layout]) -> Floats:
 
 
 class Journeys:
-    def __init__(self, chooser: Chooser, router: Router, exposed: float, new_variable: Callable[[int], int]) -> None:
-        self.chooser, self.router, self.exposed, self.new_variable = chooser, router, exposed, new_variable
+    def __init__(
+        self, chooser: Chooser, router: Router, overlaps: Mapping[str, Overlap], new_variable: Callable[[int], int]
+    ) -> None:
+        self.chooser, self.router, self.overlaps, self.new_variable = chooser, router, overlaps, new_variable
         self._sizes: dict[Hashable, dict[Layout, int]] = {}
 
     def plan(self, value: Value, made: Stop, uses: list[Use]) -> Journey:
@@ -164,7 +167,7 @@ class Journeys:
 
     def _stop(self, value: Value, role: str, neighbours: list[Stop], sums: bool) -> Stop:
         """Its choices are the layouts made of placements that a neighbour has."""
-        tensor = value_type(value, self.exposed)
+        tensor = value_type(value, self.overlaps)
         usual = layouts(tensor.factors, tensor.inner, tensor.summable, self.router.mesh)
         theirs = dict.fromkeys(layout for stop in neighbours for layout in stop.layouts)
         present = [{R, *placements} for placements in zip(*theirs)]
@@ -208,7 +211,7 @@ class Journeys:
         return np.array([self.chooser.costs.kernel(Stream(size * scale)) for size in sizes.tolist()])
 
     def _connect(self, journey: Journey, value: Value, start: Stop, end: Stop) -> None:
-        seconds = self.router.table(value_type(value, self.exposed), start.layouts, end.layouts)
+        seconds = self.router.table(value_type(value, self.overlaps), start.layouts, end.layouts)
         if value.wire and value.wire != value.spec.dtype:
             there, back = (self._casts(self.bytes(value, s.layouts), value, value.wire.itemsize) for s in (start, end))
             seconds = seconds + (seconds > 0) * np.add.outer(there, back)
@@ -217,7 +220,7 @@ class Journeys:
     def _connect_end(self, journey: Journey, value: Value, start: Stop, use: Use) -> None:
         view = use.operation.operands[0].view
         sources = [view.layout_of_view(layout) for layout in start.layouts] if view else start.layouts
-        seconds = self.router.table(end_type(use.operation, self.exposed), sources, use.stop.layouts)
+        seconds = self.router.table(end_type(use.operation, self.overlaps), sources, use.stop.layouts)
         if value.wire and value.wire != value.spec.dtype:
             seconds = seconds + self._casts(self.bytes(value, start.layouts), value, value.wire.itemsize)[:, None]
         journey.edges.append((start.variable, use.stop.variable, seconds))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from autosolve.capture import Call, JointGraph, Scope, Source
-from autosolve.rules import Rule, replicated, rule_of
+from autosolve.rules import Rule, fallback, rule_of
 from autosolve.space.dataflow import Kind, Operand, Operation, Pin, Value
 
 _ROOT = Scope("")
@@ -116,10 +116,10 @@ class _Lowering:
         call, scope = node.meta["call"], node.meta["scope"]
         if call not in self.rules:
             rule = rule_of(call)
-            self.rules[call] = rule or replicated(call), rule is None
-        rule, fallback = self.rules[call]
+            self.rules[call] = rule or fallback(call), rule is None
+        rule, lacking = self.rules[call]
         operands = [self._operand(operand, scope) for operand in node.meta["operands"]]
-        operation = self._add(Operation("call", scope, self.backward, operands, [], call, rule, fallback=fallback))
+        operation = self._add(Operation("call", scope, self.backward, operands, [], call, rule, fallback=lacking))
         for index, (result, spec) in enumerate(zip(node.meta.get("results", [node]), call.outputs)):
             operation.results.append(None if spec is None else Value(spec, operation, index))
             if result in live:

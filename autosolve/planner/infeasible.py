@@ -1,0 +1,52 @@
+"""The smallest plan, and what to tell a user when even that does not fit."""
+
+from autosolve.errors import InfeasibleError
+from autosolve.planner.workbench import Result, Workbench
+from autosolve.report.summary import memory_parts
+from autosolve.solver import smallest_peak
+from costmodels.units import format_bytes
+
+MAX_PINS_TRIED = 6
+SECONDS = 10.0
+
+
+def smallest(bench: Workbench) -> Result:
+    choices = [dict.fromkeys(bench.block_names, "full") if bench.modes else bench.prescribed]
+    # With few blocks, recomputing one can take more memory than it saves.
+    if len(bench.block_names) <= 4 and bench.prescribed not in choices:
+        choices.append(bench.prescribed)
+    return min((_smallest_with(bench, recomputed) for recomputed in choices), key=lambda result: result.least_peak)
+
+
+def _smallest_with(bench: Workbench, recomputed: dict[str, str]) -> Result:
+    variant = bench.variant(recomputed)
+    with bench.timings.of("solving"):
+        solution = smallest_peak(variant.formulation.problem(None), time_limit=min(SECONDS, bench.options.time_limit))
+    return Result(bench.candidate(variant, solution.choices), solution)
+
+
+def too_large(bench: Workbench, least: Result) -> InfeasibleError:
+    limit, recipe = bench.options.memory, bench.options.recipe
+    lacking = least.least_peak - limit
+    return InfeasibleError(
+        f"No plan {f'by {recipe} ' if recipe else ''}fits in {format_bytes(limit)} per device; the smallest needs "
+        f"{format_bytes(least.least_peak)}, which is {format_bytes(lacking)} more\n"
+        f"({memory_parts(least.candidate.tight.simulation.bytes)}).\n{_way_out(bench, least, lacking)}"
+    )
+
+
+def _way_out(bench: Workbench, least: Result, lacking: int) -> str:
+    def saving(globs: list[str]) -> tuple[int, list[str]]:
+        freer = bench.with_pins({glob: pin for glob, pin in bench.pins.items() if glob not in globs})
+        return least.least_peak - _smallest_with(freer, least.candidate.variant.recomputed).least_peak, globs
+
+    savings = [saving([glob]) for glob in bench.pins] if len(bench.pins) <= MAX_PINS_TRIED else []
+    if len(bench.pins) > 1 and all(saved < lacking for saved, _ in savings):
+        savings.append(saving(list(bench.pins)))
+    saved, globs = max(savings, key=lambda pair: pair[0], default=(0, []))
+    if saved <= 0:
+        loosen = "Leave zero and recompute out of the recipe, lower" if bench.options.recipe else "Lower"
+        return f"{loosen} the batch, use more devices, or raise `memory` if the device has more."
+    names = ", ".join([*(f'"{glob}"' for glob in globs[:MAX_PINS_TRIED]), *["..."] * (len(globs) > MAX_PINS_TRIED)])
+    subject, them = (f"The pin {names} costs", "it") if len(globs) == 1 else (f"The pins {names} cost", "some")
+    return f"{subject} {format_bytes(saved)} of that. Drop {them}, lower the batch, or use more devices."

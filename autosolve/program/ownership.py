@@ -1,0 +1,47 @@
+"""Decides which memory may be overwritten or handed out, so that only the copies that are needed are made."""
+
+from autosolve.program.instructions import Exchange, Finish, Program, Register, Start, Store
+from costmodels.model import CostModel
+
+
+def settle_ownership(program: Program, costs: CostModel) -> None:
+    """An all-reduce may overwrite, and a gradient may keep, only memory that nothing else will look at."""
+    instructions = [*program.forward, *program.backward]
+    registers = program.registers
+    # The results of one bucket lie side by side in its buffer, and each is its own as far as others are concerned.
+    separate = {r for i in instructions if isinstance(i, Finish) and len(i.outputs) > 1 for r in i.outputs}
+    separate |= {i.outputs[1] for i in instructions if isinstance(i, Start)}
+
+    def memory_of(register: int) -> int:
+        while register not in separate and (storage := registers[register].storage) != register:
+            register = storage
+        return register
+
+    last_read = {memory_of(r): i for i in instructions if not isinstance(i, Finish) for r in i.inputs}
+    foreign = {end.register for operation, end in program.ends.items() if operation.kind == "source"}
+    in_flight: dict[Exchange, set[int]] = {}
+    for instruction in instructions:
+        if isinstance(instruction, Finish):
+            del in_flight[instruction.exchange]
+        if not isinstance(instruction, Start | Store):
+            continue
+        memory = memory_of(instruction.inputs[0])
+        is_free = last_read[memory] is instruction and not any(memory in s for s in (foreign, *in_flight.values()))
+        if isinstance(instruction, Store):
+            size = registers[instruction.inputs[0]].bytes
+            is_own = is_free and registers[memory].bytes == size
+            instruction.copies = memory in foreign if instruction.end.kind == "output" else not is_own
+            if instruction.copies:
+                instruction.seconds = costs.copy(size)
+                registers[instruction.outputs[0]] = Register(size, instruction.outputs[0])
+            else:
+                foreign.add(memory)
+            continue
+        exchange, (sent, received) = instruction.exchange, instruction.outputs
+        in_flight[exchange] = set(map(memory_of, instruction.inputs))
+        if exchange.kind == "all_reduce":
+            exchange.in_place = is_free or len(exchange.pieces) > 1
+            if exchange.in_place or registers[sent].storage == sent:
+                registers[received] = Register(registers[received].bytes, sent)
+            else:
+                instruction.seconds += costs.copy(exchange.bytes)

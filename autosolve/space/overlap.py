@@ -1,0 +1,62 @@
+"""How the objective prices the traffic of weights and of their gradients, which runs beside compute.
+
+With `W` seconds of that traffic and `H` seconds of compute to hide it, a step is longer by `max(0, W - H)`, which no
+linear objective can say. The objective has `share * (W - H)` in its place. For every share from 0 to 1 that is a lower
+bound, and the planner moves the share towards where the bound is tightest: up while `W > H`, down while `W < H`.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from autosolve.layout.layouts import Overlap
+from autosolve.space.dataflow import Operation
+from costmodels.model import CostModel
+
+# However much compute there is, some traffic shows: it shares links with that of activations.
+LEAST_SHARE = 0.04
+# With fewer weights, buckets would not fill.
+MIN_BUNDLED = 16
+# Transfers do not fill the time beside compute without gaps.
+PACKING = 0.8
+
+
+@dataclass(frozen=True)
+class Pricing:
+    share: float
+    hidden: float  # seconds that the objective takes off
+    overlaps: dict[str, Overlap]  # by the key of each parameter's source and gradient
+
+
+class Hiding:
+    """Judged on fully sharded data parallelism, so that it does not depend on the plan."""
+
+    def __init__(self, operations: list[Operation], costs: CostModel) -> None:
+        devices, axes = math.prod(costs.mesh_shape), tuple(range(len(costs.mesh_shape)))
+        # A CPU rank computes and communicates on one core, so nothing is hidden.
+        rules = {op.rule for op in operations} if devices > 1 and costs.device_type != "cpu" else set()
+        kernels = {rule: rule.kernel(rule.sizes) for rule in rules if rule and rule.kernel}
+        seconds = {rule: costs.device_seconds(kernel) / devices for rule, kernel in kernels.items() if kernel.flops}
+        elapsed = list(itertools.accumulate(seconds.get(op.rule, 0.0) if op.rule else 0.0 for op in operations))
+        compute = elapsed[-1] if elapsed else 0.0
+
+        self._least: dict[str, float] = {}
+        traffic = 0.0
+        for end, before in zip(operations, elapsed):
+            if end.is_parameter or end.is_weight_gradient:
+                value = end.tensor
+                size = math.prod(value.spec.shape) * (value.wire or value.spec.dtype).itemsize
+                own = costs.collective("all_gather" if end.is_parameter else "reduce_scatter", axes, size)
+                # Nothing runs before the first gather or after the last reduction.
+                is_bare = not end.block and (before if end.is_parameter else compute - before) < own / 2
+                self._least[end.key] = float(is_bare)
+                traffic += own * (not is_bare)
+        self._bundled = sum(operation.is_parameter for operation in operations) >= MIN_BUNDLED
+        self.seconds = min(compute, traffic)
+        self.first_share = max(LEAST_SHARE, 1 - PACKING * compute / traffic) if self.seconds else 1.0
+        if self.first_share > 0.9:
+            self.first_share = 1.0
+
+    def pricing(self, share: float) -> Pricing:
+        overlaps = {key: Overlap(max(share, least), self._bundled) for key, least in self._least.items()}
+        return Pricing(share, max(0.0, share - LEAST_SHARE) * self.seconds, overlaps)

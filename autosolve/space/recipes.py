@@ -1,0 +1,114 @@
+"""Ways of training that people write by hand, as restrictions of the same problem."""
+
+import math
+import numbers
+from dataclasses import dataclass, fields, replace
+
+from autosolve.errors import InputError
+from autosolve.layout.layouts import Sharding, worth_splitting
+from autosolve.space.dataflow import Operation
+from autosolve.space.strategies import Cut, Option, Splitting
+
+DEGREES = ("dp", "cp", "tp")  # the mesh's axes, outermost first
+RECOMPUTE = ("none", "selective", "full")
+OFFLOAD = ("none", "optimizer", "all", "optimizer-nvme", "all-nvme")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Degrees left out are 1, except `dp`, which takes the remaining devices. The rest is solved.
+
+    docs/api.md describes the fields.
+    """
+
+    dp: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    cp: int | None = None
+    zero: int | None = None
+    sequence_parallel: bool | None = None
+    recompute: str | float | None = None
+    micro_batch: int | None = None
+    interleave: int | None = None
+    offload: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in (*DEGREES, "pp", "micro_batch", "interleave"):
+            self._require(name, _is_integer(value := getattr(self, name)) and value >= 1, "a whole number from 1 up")
+        self._require("zero", _is_integer(self.zero) and self.zero in range(4), "a ZeRO stage from 0 to 3")
+        self._require("sequence_parallel", isinstance(self.sequence_parallel, bool), "True or False")
+        share = self.recompute
+        is_share = isinstance(share, int | float) and not isinstance(share, bool) and 0 <= share <= 1
+        self._require("recompute", is_share or share in RECOMPUTE, f"{', '.join(RECOMPUTE)}, or a share from 0 to 1")
+        self._require("offload", self.offload in OFFLOAD, f"one of {', '.join(OFFLOAD)}")
+
+    def _require(self, name: str, is_valid: bool, wanted: str) -> None:
+        if getattr(self, name) is not None and not is_valid:
+            raise InputError(f"The recipe's {name} is {getattr(self, name)!r}; give {wanted}, or leave it out.")
+
+    def __repr__(self) -> str:
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        return f"Recipe({', '.join(f'{name}={value!r}' for name, value in given.items() if value is not None)})"
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def with_degrees(recipe: Recipe, devices: int) -> Recipe:
+    degrees = {name: int(getattr(recipe, name) or 1) for name in (*DEGREES, "pp")}
+    if recipe.dp is None:
+        degrees["dp"] = max(1, devices // math.prod(degrees.values()))
+    if math.prod(degrees.values()) != devices:
+        product = " x ".join(f"{name}={size}" for name, size in degrees.items() if size > 1) or "dp=1"
+        raise InputError(
+            f"The recipe's {product} makes {math.prod(degrees.values())} devices, but the cluster has {devices}. "
+            "Give degrees that divide it, and leave dp out to take the rest."
+        )
+    return replace(recipe, **degrees)  # type: ignore[arg-type]
+
+
+def axes_of(recipe: Recipe) -> dict[str, int]:
+    return {name: size for name in DEGREES if (size := getattr(recipe, name)) > 1} or {"dp": 1}
+
+
+class RecipeRestriction:
+    """Where an operation or a tensor cannot do as the recipe says, it is left free."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.axes = recipe, axes_of(recipe)
+        self.names = list(self.axes)
+
+    def options(self, operation: Operation, splitting: Splitting, axis: int, options: list[Option]) -> list[Option]:
+        name, roles = self.names[axis], splitting.roles
+        if self.axes[name] == 1:
+            return options
+        if name != "tp":
+            cuts = [cut for cut in splitting.cuts if roles[cut] == ("batch" if name == "dp" else "sequence")]
+            roomy = [cut for cut in cuts if worth_splitting(splitting.size(cut), self.axes[name])]
+            return list(roomy or cuts) or options
+        kernel = splitting.rule.kernel and splitting.rule.kernel(splitting.rule.sizes)
+        by_feature: list[Option] = [cut for cut in options if isinstance(cut, Cut) and not roles[cut]]
+        if kernel and kernel.flops and by_feature:
+            return by_feature
+        barred = (
+            {"batch", "sequence"} if self.recipe.sequence_parallel is False or (kernel and kernel.flops) else {"batch"}
+        )
+        return [option for option in options if not isinstance(option, Cut) or roles[option] not in barred]
+
+    def shardings(self, operation: Operation, choices: list[Sharding]) -> list[Sharding]:
+        anatomy = (operation.results[0] if operation.results else operation.operands[0]).anatomy  # type: ignore[union-attr]
+        batch = {split.dim for split, role in anatomy.roles if role == "batch"}
+        zero = self.recipe.zero
+        for axis, name in reversed(list(enumerate(self.names))):
+            if not operation.is_parameter:
+                wanted = [own for own in choices if name == "cp" or (own[axis] in batch) == (name == "dp")]
+            elif name == "tp":
+                wanted = [own for own in choices if own[axis] is not None or len(anatomy.factors) < 2]
+            else:
+                wanted = [own for own in choices if zero is None or (own[axis] is None) == (zero == 0)]
+            choices = wanted or choices
+        return choices
+
+    def regathers(self, operation: Operation) -> bool | None:
+        return self.recipe.zero == 3 if operation.is_parameter and self.recipe.zero else None
