@@ -12,6 +12,7 @@ from torch import Tensor
 
 from autosolve import torch_internals
 from autosolve.capture.recorder import Recorder
+from autosolve.errors import CaptureError
 from autosolve.primitives import attention, norms, vocabulary
 from autosolve.torch_internals import OpOverload
 
@@ -27,6 +28,11 @@ def replaces(op: OpOverload) -> Callable[[Callable[..., Any]], Callable[..., Any
 
 def primitive(recorder: Recorder, function: Callable[..., Any], *args: Any) -> Any:
     """Records one of `autosolve.primitives` from inside an autograd function."""
+    if torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args):
+        raise CaptureError(
+            "The model asks for a gradient that can itself be differentiated (create_graph=True), but "
+            f"{function.__name__} has no derivative. Write that layer with elementary operators."
+        )
     result = recorder.record(function, *args)
     if isinstance(result, list):
         return tuple(None if item is None else torch_internals.to_functional(item) for item in result)

@@ -1,6 +1,7 @@
-"""A configurable decoder in the sizes of GPT-2, GPT-3 and Llama 3, so that planning needs no download."""
+"""A decoder in the sizes of GPT-2, GPT-3 and Llama 3, and a wide ResNet, so that planning needs no download."""
 
 from autosolve.models.config import PRESETS, DecoderConfig, preset
 from autosolve.models.decoder import Decoder
+from autosolve.models.resnet import RESNETS, ResNetConfig, WideResNet
 
-__all__ = ["PRESETS", "Decoder", "DecoderConfig", "preset"]
+__all__ = ["PRESETS", "RESNETS", "Decoder", "DecoderConfig", "ResNetConfig", "WideResNet", "preset"]

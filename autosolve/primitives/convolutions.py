@@ -41,3 +41,10 @@ def _backward(
 def adaptive_max_pool3d_backward(gradient: Tensor, values: Tensor, indices: Tensor) -> Tensor:
     """torch's CPU kernel reads the indices as if they were contiguous."""
     return torch.ops.aten.adaptive_max_pool3d_backward(gradient, values, indices.contiguous())
+
+
+def fractional_max_pool2d_backward(
+    gradient: Tensor, values: Tensor, kernel: list[int], size: list[int], indices: Tensor
+) -> Tensor:
+    """Its kernel has the same fault."""
+    return torch.ops.aten.fractional_max_pool2d_backward(gradient, values, kernel, size, indices.contiguous())

@@ -15,6 +15,7 @@ from autosolve.primitives.convolutions import (
     adaptive_max_pool3d_backward,
     convolution_input_gradient,
     convolution_weight_gradient,
+    fractional_max_pool2d_backward,
 )
 from autosolve.rules.matrices import dtype_name
 from autosolve.rules.notation import by_name, from_text
@@ -87,7 +88,13 @@ _PLANAR = {
 for _name, _count in ((name.format(count), count) for name, counts in _PLANAR.items() for count in counts):
     _ops = (getattr(aten, name).default for name in (_name, f"{_name}_backward") if hasattr(aten, name))
     rule_for(*_ops)(partial(planes, count=_count))
+rule_for(fractional_max_pool2d_backward)(partial(planes, count=2))
 rule_for(adaptive_max_pool3d_backward)(partial(planes, count=3))
+
+
+@rule_for(aten.fractional_max_pool2d.default)
+def fractional_pool(call: Call) -> Rule:
+    return from_text(call, "... h w, ... r -> ... y x, ... y x", inner="hwryx")
 
 
 @rule_for(aten.pixel_shuffle.default, aten.pixel_unshuffle.default)

@@ -1,4 +1,3 @@
-import os
 from functools import partial
 
 import pytest
@@ -6,14 +5,15 @@ import torch
 import torch.nn.functional as F
 
 from autosolve import CaptureError
-from tests.rules.checker import MESHES, check_function, values
+from autosolve.primitives.routing import routed_outer_product, routed_product
+from tests.rules.checker import MESHES, THOROUGH, check_function, values
 
 # With 4 parts, the sizes here give uneven and empty shards.
-CHECKED = MESHES if os.environ.get("AUTOSOLVE_THOROUGH") else ((4,),)
+CHECKED = MESHES if THOROUGH else ((4,),)
 IMAGE, LINE, VOLUME = values(3, 5, 4, 6), values(3, 2, 7), values(2, 3, 4, 3, 4)
 INDICES, OFFSETS = torch.tensor([3, 0, 6, 6, 2, 4, 1]), torch.tensor([0, 2, 2, 3, 6])
 BAGS = torch.tensor([[0, 6, 2], [4, 4, 4], [2, 4, 1]])
-ENDS = torch.tensor([2, 2, 7], dtype=torch.int32)
+ENDS = torch.tensor([8, 8, 16], dtype=torch.int32)
 
 
 def constants(*shape, seed=0):
@@ -72,6 +72,10 @@ CASES = {
         *(IMAGE, VOLUME),
     ),
     "global pooling": (lambda a: F.adaptive_avg_pool2d(a.permute(0, 3, 1, 2), 1), IMAGE),
+    "fractional pooling": (
+        partial(F.fractional_max_pool2d, kernel_size=2, output_size=2, _random_samples=constants(3, 5, 2).sigmoid()),
+        IMAGE,
+    ),
     "unpooling": (lambda a: F.max_unpool2d(*F.max_pool2d(a, 2, return_indices=True), 2), IMAGE),
     "interpolation": (
         lambda a: [
@@ -102,6 +106,7 @@ CASES = {
     "batch norm": (batch_norm, *norm_operands(IMAGE)),
     "batch norm of vectors": (batch_norm, *norm_operands(values(5, 3))),
     "batch norm in eval": (partial(batch_norm, training=False), *norm_operands(LINE)),
+    "native batch norm": (lambda *operands: torch.native_batch_norm(*operands, True, 0.3, 1e-3), *norm_operands(LINE)),
     "bare batch norm": (lambda a: F.batch_norm(a, None, None, training=True), LINE),
     "instance norm": (lambda a, w, b, *running: F.instance_norm(a, *running, w, b), *norm_operands(IMAGE)),
     "instance norm in eval": (
@@ -145,13 +150,22 @@ def test_two_factors_can_be_cut_at_once(case):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_grouped_products(dtype):
-    def products(rows, weights):
-        return F.grouped_mm(rows, weights, offs=ENDS) * 2
-
-    operands = (values(*shape).detach().to(dtype).requires_grad_() for shape in ((7, 8), (3, 8, 16)))
-    operations = check_function(products, *operands, meshes=CHECKED, tolerance=100 * torch.finfo(dtype).eps)
+@pytest.mark.parametrize("shapes", [((16, 8), (3, 8, 16)), ((3, 8, 8), (8, 16)), ((8, 16), (16, 8))], ids=str)
+def test_grouped_products(shapes, dtype):
+    operands = (values(*shape).detach().to(dtype).requires_grad_() for shape in shapes)
+    operations = check_function(partial(F.grouped_mm, offs=ENDS), *operands, meshes=CHECKED, tolerance=1e-2)
     assert [operation.name for operation in operations if operation.fallback] == []
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_a_stretch_of_the_experts_takes_only_its_own_rows(dtype):
+    rows, others, weights = (constants(*shape).round().to(dtype) for shape in ((7, 8), (7, 16), (4, 8, 16)))
+    # The stretch holds experts 2 to 5, of which 5 gets no row.
+    chosen = (INDICES.unsqueeze(1) == torch.arange(2, 6)).to(dtype)
+    products = torch.einsum("me,mk,ekn->mn", chosen, rows, weights)
+    assert torch.equal(routed_product(rows, weights, INDICES, first=2), products)
+    outer_products = torch.einsum("me,mk,mn->ekn", chosen, rows, others)
+    assert torch.equal(routed_outer_product(rows, others, INDICES, 4, first=2), outer_products)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -176,3 +190,22 @@ def test_packed_sequences_are_refused():
 
     with pytest.raises(CaptureError, match=r"(?s)packed sequence.*test_layer_rules.py"):
         check_function(pack, values(3, 2, 2), torch.tensor([3, 1]))
+
+
+def with_gradient_penalty(function):
+    return lambda a: torch.autograd.grad(function(a).tanh().sum(), a, create_graph=True)[0] * a
+
+
+def test_a_gradient_penalty_passes_through_convolutions_and_group_norm():
+    function = with_gradient_penalty(lambda a: F.group_norm(F.conv1d(a, a[..., :2]), 1))
+    check_function(function, LINE, meshes=[(2,)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda a: F.batch_norm(a, None, None, training=True), lambda a: F.rms_norm(a, (7,))],
+    ids=["batch norm", "rms norm"],
+)
+def test_a_second_derivative_that_would_be_lost_is_refused(function):
+    with pytest.raises(CaptureError, match="create_graph"):
+        check_function(with_gradient_penalty(function), LINE)

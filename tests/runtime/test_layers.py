@@ -6,15 +6,13 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.distributed.tensor import Shard
 from torch.nn.utils import parametrizations
 
 import autosolve
 from tests.parity import assert_same_step, check_model, random_plan
 from tests.zoo.grid import stirred
 
-# Large enough for the solver to split the batch rather than gather it.
-SIDE = 96
+SIDE = 4
 
 
 def check_far_apart_means(dtype, offset, tolerance):
@@ -22,7 +20,7 @@ def check_far_apart_means(dtype, offset, tolerance):
     plain = stirred(nn.BatchNorm2d(3))
     model = copy.deepcopy(plain).to(dtype)
     images = (torch.randn(3, 3, SIDE, SIDE).double() + torch.tensor([0.0, 5, -900]).view(3, 1, 1, 1) + offset).to(dtype)
-    autosolve.parallelize(model, (images,), mesh=(2,), pins={"input": [Shard(0)], "output": [Shard(0)]})
+    autosolve.parallelize(model, (images,), recipe=autosolve.Recipe(dp=2))
     shapes = {operator.name: operator.shapes for operator in autosolve.plan_of(model).operators}
     assert tuple(shapes["batch_moments"][0]) == (2, 3, SIDE, SIDE)
     weights = torch.randn(images.shape)
@@ -109,7 +107,7 @@ def mixed_precision(build, autocast):
     model = copy.deepcopy(plain)
     with torch.autocast("cpu", enabled=autocast):
         precision = None if autocast else "bf16"
-        autosolve.parallelize(model, (batch,), mesh=(2,), precision=precision, pins={"input": [Shard(0)]})
+        autosolve.parallelize(model, (batch,), precision=precision, recipe=autosolve.Recipe(dp=2))
         found = model(batch)
     for output in (found, expected := plain(batch)):
         output = output[0] if isinstance(output, tuple) else output

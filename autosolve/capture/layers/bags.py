@@ -73,8 +73,9 @@ def _embedding_bag(
         return total(torch.ones((*indices.shape, 1), dtype=torch.float32))
 
     if mode == MAX:
-        picked = primitive(recorder, routing.bag_maxima, weight, indices, None if even else offsets, bags, padding)
-        result = weight.gather(0, picked, sparse_grad=sparse).masked_fill(sizes() == 0, 0)
+        operands = weight.detach(), indices, None if even else offsets
+        picked = primitive(recorder, routing.bag_maxima, *operands, bags, padding)
+        result = weight.gather(0, picked).masked_fill(sizes() == 0, 0)
     else:
         rows = F.embedding(indices, weight, scale_grad_by_freq=by_frequency, sparse=sparse)
         result = total(rows if scales is None else rows * scales.reshape(*indices.shape, 1))

@@ -12,6 +12,7 @@ from autosolve.primitives.convolutions import (
     adaptive_max_pool3d_backward,
     convolution_input_gradient,
     convolution_weight_gradient,
+    fractional_max_pool2d_backward,
 )
 
 aten = torch.ops.aten
@@ -32,6 +33,11 @@ def _convolution_backward(recorder: Recorder, gradient: Tensor, values: Tensor, 
 @rewrites(aten.adaptive_max_pool3d_backward.default)
 def _adaptive_max_pool3d_backward(recorder: Recorder, *operands: Tensor) -> Any:
     return recorder.record(adaptive_max_pool3d_backward, *operands)
+
+
+@rewrites(aten.fractional_max_pool2d_backward.default)
+def _fractional_max_pool2d_backward(recorder: Recorder, *args: Any) -> Any:
+    return recorder.record(fractional_max_pool2d_backward, *args)
 
 
 @replaces(aten.adaptive_avg_pool2d.default)

@@ -40,8 +40,7 @@ def _check_channels(values: Tensor, *per_channel: Tensor | None) -> None:
             raise ValueError(f"a norm of {list(tensor.shape)} channels cannot take the input {list(values.shape)}")
 
 
-@replaces(aten.batch_norm.default)
-def _batch_norm(
+def _normalised(
     recorder: Recorder,
     values: Tensor,
     weight: Tensor | None,
@@ -51,16 +50,14 @@ def _batch_norm(
     training: bool,
     momentum: Tensor | float,
     eps: float,
-    cudnn_enabled: bool = True,
-) -> Any:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and the mean and the variance that it was normalised by."""
     running = running_mean, running_variance
-    if values.numel() == 0:
-        return NotImplemented
     _check_channels(values, weight, bias, *running)
     if not training:
         if running_mean is None or running_variance is None:
             raise ValueError("running_mean and running_var must be defined in evaluation mode")
-        return _Normalise.apply(recorder, 0, eps, values, *running, weight, bias)
+        return _Normalise.apply(recorder, 0, eps, values, *running, weight, bias), running_mean, running_variance
     count, precise = values.numel() // values.shape[1], torch.promote_types(values.dtype, torch.float32)
     with torch.no_grad():
         centre = values.mean([0, *range(2, values.dim())]) if values.dtype == torch.float64 else None
@@ -71,7 +68,20 @@ def _batch_norm(
         for buffer, value in zip(running, updated):
             if buffer is not None:
                 buffer.copy_(value)
-    return _Normalise.apply(recorder, count, eps, values, mean, variance, weight, bias)
+    return _Normalise.apply(recorder, count, eps, values, mean, variance, weight, bias), mean, variance
+
+
+@replaces(aten.batch_norm.default)
+def _batch_norm(recorder: Recorder, values: Tensor, *rest: Any) -> Any:
+    return _normalised(recorder, values, *rest[:-1])[0] if values.numel() else NotImplemented
+
+
+@replaces(aten.native_batch_norm.default)
+def _native_batch_norm(recorder: Recorder, *args: Any) -> Any:
+    """Its schema does not say that it changes the running statistics, so as it is they would never move."""
+    result, mean, variance = _normalised(recorder, *args)
+    training, _, eps = args[-3:]
+    return (result, mean, (variance + eps).rsqrt()) if training else (result, mean.new_zeros(0), mean.new_zeros(0))
 
 
 def forward_of(module: Any, recorder: Recorder) -> Callable[..., Any] | None:
@@ -88,7 +98,7 @@ def _with_cumulative_average(recorder: Recorder, module: Any, input: Tensor) -> 
     module._check_input_dim(input)
     momentum = module.num_batches_tracked.add_(1).double().reciprocal()
     state = module.weight, module.bias, module.running_mean, module.running_var
-    return _batch_norm(recorder, input, *state, True, momentum, module.eps)
+    return _normalised(recorder, input, *state, True, momentum, module.eps)[0]
 
 
 @replaces(aten.instance_norm.default)
@@ -105,7 +115,7 @@ def _instance_norm(
     cudnn_enabled: bool,
 ) -> Any:
     if not use_input_stats:
-        return _batch_norm(recorder, values, weight, bias, running_mean, running_variance, False, momentum, eps)
+        return _normalised(recorder, values, weight, bias, running_mean, running_variance, False, momentum, eps)[0]
     if running_mean is not None and running_variance is not None:
         with torch.no_grad():
             flat = values.flatten(2).to(torch.promote_types(values.dtype, torch.float32))

@@ -1,0 +1,44 @@
+"""What the tests of several families of models share. `example(name, tiny)` gives `(model, args, kwargs)`."""
+
+import os
+
+import pytest
+import torch
+from torch.distributed.tensor import Replicate, Shard
+
+import autosolve
+from autosolve import trees
+from autosolve.capture.modules import name_arguments
+
+THOROUGH = os.environ.get("AUTOSOLVE_THOROUGH") == "1"
+MESHES = [(2,), (3,), (2, 2)]
+
+
+def grid(models):
+    """Each model gets the solved plan on one mesh and a random plan on the others; when thorough, all on all."""
+    for turn, name in enumerate(models):
+        for at, mesh in enumerate(MESHES):
+            seeds = (None, 0, 1) if THOROUGH else (None,) if (turn + at) % len(MESHES) == 0 else (turn,)
+            yield pytest.param(name, mesh, seeds, id=f"{name}-{mesh}")
+
+
+def stirred(model):
+    """In float64, with weights that are large and distinct enough to matter."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.2)
+    return model.double().train()
+
+
+def data_parallel_plan(model, args, kwargs, **options):
+    inputs = trees.tensors_in(name_arguments(model, args, kwargs))
+    pins = {name: [Replicate()] for name, _ in model.named_parameters()} | {name: [Shard(0)] for name in inputs}
+    return autosolve.plan(
+        model, args, kwargs, cluster="8xH100", mesh=(8,), pins=pins, memory="10TiB", gap=0.05, **options
+    )
+
+
+def bytes_beyond_gradients(plan, model):
+    """What a step sends besides one reduction of each gradient, as an all-reduce or as its two halves."""
+    sent = sum(c.bytes / (1 if c.kind in ("all_reduce", "all_to_all") else 2) for c in plan.collectives)
+    return sent - sum(parameter.nbytes for parameter in model.parameters())
