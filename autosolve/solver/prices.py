@@ -13,7 +13,7 @@ from autosolve.solver.problem import Floats, Ints
 _NEW_ROWS = 64
 _MANY_ROWS = 6
 _REMEMBERED = 12
-_GROWTH = 4.0
+_GROWTH = 3.0
 
 
 class Column(NamedTuple):
@@ -33,7 +33,7 @@ class Market:
 
     def __init__(self, network: Network, prices: Floats, finisher: Finisher | None) -> None:
         self._network, self._finisher = network, finisher
-        self.prices, self.caps = prices, prices * 2
+        self.prices, self.caps = prices, prices * 1.4
         self.columns: list[Column] = []
         self.shares = np.zeros(len(network.costs))
         self.value = math.inf

@@ -19,7 +19,7 @@ from autosolve.solver.problem import Floats, Ints
 
 # Sweeps between two decodings.
 _BATCH = 4
-# Sweeps at one set of prices: converging at wrong prices is wasted.
+# Sweeps at each of the first prices: converging at wrong prices is wasted.
 _PATIENT_SWEEPS = 12
 
 
@@ -61,6 +61,9 @@ class Relaxation:
                 return True
             # Prices that did not raise the bound overshot, so the next ones stay nearer the best.
             prices = market.prices if self.bound > before else (market.prices + self.prices) / 2
+            # With no solution known on the other side, prices fall to 0 at once; they go there by steps instead.
+            if market.prices.sum() < self.prices.sum() / 2:
+                prices = (market.prices + self.prices) / 2
         return self.bound >= self._best.cutoff
 
     def _missing(self) -> float:
@@ -82,7 +85,7 @@ class Relaxation:
                 break
             if self.sweeps >= end or self.bound >= self._best.cutoff or latest - previous <= tolerance / 20:
                 break
-            if self.sweeps - start >= _PATIENT_SWEEPS and len(prices):
+            if self.sweeps - start >= max(_PATIENT_SWEEPS, start / 4) and len(prices):
                 break
         if found.cost == math.inf:
             found = found._replace(cost=latest - float(prices @ found.excess))
