@@ -70,6 +70,8 @@ class _Capture:
 
     def _where(self, error: Exception) -> str:
         place, line = _user_frame(error)
+        if self.recorder.backward and not place:
+            return f'In the backward pass of module "{self.recorder.failed_in.path or type(self.model).__name__}".'
         module = self.recorder.scope.path or type(self.model).__name__
         return f'In module "{module}", at {place}:\n    {line}' if place else ""
 
@@ -84,7 +86,7 @@ class _Capture:
             return stand_in
         stand_in.requires_grad_()
         if kind == "parameter":
-            stand_in._is_param = True  # type: ignore[attr-defined]
+            stand_in._is_param = True
         return stand_in
 
     def _record(self, named: dict[str, Any], positional: int, autocast: torch.dtype | None) -> JointGraph:

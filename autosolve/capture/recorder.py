@@ -20,6 +20,15 @@ aten = torch.ops.aten
 
 MAX_NODES = 1_000_000
 META = torch.device("meta")
+# torch cannot run these without data. Each returns a tensor like the named argument.
+_SHAPED_LIKE = {
+    aten._dirichlet_grad.default: "x",
+    aten._sample_dirichlet.default: "self",
+    aten._standard_gamma_grad.default: "self",
+    aten.fractional_max_pool3d_backward.default: "self",
+    aten.multi_margin_loss_backward.default: "self",
+    aten.multilabel_margin_loss_backward.default: "self",
+}
 
 
 class Traced(torch.Tensor):
@@ -35,7 +44,7 @@ class Traced(torch.Tensor):
         traced.node, traced.spec = node, spec
         return traced
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced({list(self.spec.shape)}, {self.spec.dtype})"
 
     @classmethod
@@ -58,6 +67,7 @@ class Recorder(DispatchMode):
         self.sources: list[Source] = []
         self.scope = Scope("")
         self.backward = False
+        self.failed_in = self.scope  # of the last operator whose shapes could not be inferred
         self.functions: dict[str, list[str]] = defaultdict(list)
         self.last: fx.Node
         self._rewrites = rewrites
@@ -126,6 +136,7 @@ class Recorder(DispatchMode):
             try:
                 call = self._calls[key] = self._infer(target, args, kwargs, operands)
             except Exception as error:
+                self.failed_in = self.current_scope()
                 if not needs_values(target, error):
                     raise
                 return self._compute(target, args, kwargs, operands)
@@ -185,7 +196,11 @@ class Recorder(DispatchMode):
         inputs = tuple(operand.spec for operand in operands)
         unfinished = Call(target, arguments, positional, inputs, (), False)
         with torch_internals.without_dispatch_modes(), torch_internals.below_functionalization():
-            result = unfinished.bind(META)(*(spec.on_meta() for spec in inputs))
+            if target in _SHAPED_LIKE:
+                like = inputs[arguments[_SHAPED_LIKE[target]].index]
+                result: Any = TensorSpec.dense(like.shape, like.dtype).on_meta()
+            else:
+                result = unfinished.bind(META)(*(spec.on_meta() for spec in inputs))
         many = isinstance(result, tuple | list)
         results = result if many else [result]
         if not all(item is None or isinstance(item, torch.Tensor) for item in results):

@@ -100,18 +100,24 @@ def _expand(recorder: Recorder, tensor: torch.Tensor, size: list[int], implicit:
 @rewrites(aten.slice.Tensor)
 def _slice(recorder: Recorder, tensor: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     whole = range(tensor.shape[dim])
+    if not whole[start:end:step]:  # such as the part that a rotary embedding leaves alone; it needs no operand
+        shape = list(tensor.shape)
+        shape[dim] = 0
+        return _full(recorder, shape, 0, tensor.dtype)
     return _same(recorder, tensor) if len(whole[start:end:step]) == len(whole) else NotImplemented
 
 
 @rewrites(aten.slice_backward.default)
 def _slice_backward(recorder: Recorder, gradient: torch.Tensor, sizes: list[int], *_: Any) -> Any:
+    if not gradient.numel():
+        return _full(recorder, sizes, 0, gradient.dtype)
     return _same(recorder, gradient) if list(gradient.shape) == list(sizes) else NotImplemented
 
 
 @rewrites(aten.cat.default)
 def _cat(recorder: Recorder, tensors: list[torch.Tensor], dim: int = 0) -> Any:
-    # torch skips operands of shape [0], which is how caches start.
-    kept = [tensor for tensor in tensors if tensor.shape != (0,)]
+    # Empty operands add nothing. torch also skips those of shape [0], which is how caches start.
+    kept = [tensor for tensor in tensors if tensor.shape != (0,) and tensor.shape[dim]]
     if not kept or any(tensor.dtype != tensors[0].dtype for tensor in tensors):
         return NotImplemented
     if len(kept) == 1:

@@ -99,7 +99,21 @@ def _negative_log_likelihood(
     losses = losses.masked_fill(ignored, 0)
     if reduction != NO_REDUCTION:
         losses = losses.sum() / shares.sum() if reduction == MEAN else losses.sum()
-    return losses.to(scores.dtype)
+    return losses if torch.is_autocast_enabled("cpu") else losses.to(scores.dtype)
+
+
+@replaces(aten.log_sigmoid.default)
+def _log_sigmoid(recorder: Recorder, values: Tensor) -> Tensor:
+    """torch's own saves a buffer whose shape differs by device. Past the threshold, the error is below rounding."""
+    return torch.nn.functional.softplus(values, beta=-1, threshold=40)
+
+
+@replaces(aten.one_hot.default)
+def _one_hot(recorder: Recorder, classes: Tensor, count: int = -1) -> Any:
+    """On a CPU torch reads the values to check their range. The scatter checks it too, when it runs."""
+    if count < 1 or classes.dtype != torch.int64:
+        return NotImplemented
+    return classes.new_zeros(*classes.shape, count).scatter(-1, classes.unsqueeze(-1), 1)
 
 
 def _drawn_like(draw: OpOverload, recorder: Recorder, like: Tensor, *bounds: int, dtype: Any = None, **_: Any) -> Any:

@@ -3,7 +3,7 @@
 import torch
 
 from autosolve.capture import Call
-from autosolve.rules import (  # noqa: F401 (they fill the table)  # noqa: F401  # noqa: F401
+from autosolve.rules import (  # noqa: F401 (they fill the table)
     algebra,
     elementwise,
     indexing,
@@ -19,8 +19,9 @@ from autosolve.rules import (  # noqa: F401 (they fill the table)  # noqa: F401 
 )
 from autosolve.rules.rule import Rule, replicated
 from autosolve.rules.table import TABLE, register_rule
+from autosolve.rules.work import fallback
 
-__all__ = ["Rule", "register_rule", "replicated", "rule_of"]
+__all__ = ["Rule", "fallback", "register_rule", "replicated", "rule_of"]
 
 
 def rule_of(call: Call) -> Rule | None:

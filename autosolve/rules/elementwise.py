@@ -22,10 +22,15 @@ _ARITHMETIC = (
     *(aten.complex.default, aten.polar.default, aten.floor_divide.default, aten.masked_fill.Tensor, aten.rsub.Tensor),
 )
 _DRAWS = (
-    *(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor, aten.binomial.default, aten.cauchy.default),
+    *(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor, aten.cauchy.default),
     *(aten.exponential.default, aten.geometric.default, aten.log_normal.default, aten.normal_functional.default),
     *(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, aten.normal.float_Tensor, aten.poisson.default),
-    *(aten.uniform.default, aten._standard_gamma.default, aten._standard_gamma_grad.default),
+    *(
+        aten.uniform.default,
+        aten._standard_gamma.default,
+        aten._standard_gamma_grad.default,
+        aten._dirichlet_grad.default,
+    ),
 )
 rule_for(*_ACTIVATIONS, *_ARITHMETIC, *_DRAWS)(pointwise)
 rule_for(aten.randint.default, aten.randint.low, aten.normal.float_float)(fill)

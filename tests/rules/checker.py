@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 
 import torch
 from torch import nn
@@ -19,6 +20,7 @@ from autosolve.space.strategies import Splitting, strategy_text
 CPU = torch.device("cpu")
 # With 3 and 4 parts, small sizes give uneven and empty shards; (2, 2) nests cuts and mixes them with partial sums.
 MESHES = ((3,), (4,), (2, 2))
+THOROUGH = os.environ.get("AUTOSOLVE_THOROUGH") == "1"
 
 
 class Function(nn.Module):
