@@ -67,7 +67,7 @@ def below_functionalization() -> contextlib.AbstractContextManager[Any]:
 
 def running_autograd_number() -> int | None:
     """During backward, the number that forward gave the autograd node that now runs."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
 
@@ -98,9 +98,14 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def claiming_to_compile() -> contextlib.AbstractContextManager[None]:
-    """Makes `torch.compiler.is_compiling()` true."""
-    return _replaced(torch.compiler, "_is_compiling_flag", True)
+@contextlib.contextmanager
+def claiming_to_compile() -> Iterator[None]:
+    """Makes `torch.compiler.is_compiling()` true. As under torch.compile, distributions do not check their values."""
+    with (
+        _replaced(torch.compiler, "_is_compiling_flag", True),
+        _replaced(torch.distributions.Distribution, "_validate_args", False),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ aten = torch.ops.aten
 
 _MASKS = (torch.bool, torch.uint8)
 _SAME_START = (aten.reshape.default, aten.permute.default, aten.transpose.int, aten.t.default, aten.expand.default)
+_ONCE_VIEWS = (memory.strided, memory.reinterpret, memory.as_complex, aten._conj_physical.default)
 
 
 def _counts_rows(index: Traced, rows: int) -> bool:
@@ -72,6 +73,19 @@ def _index_put(recorder: Recorder, values: Any, indices: list[Any], source: Any,
     return _laid_out_as(recorder.record(aten.where.self, mask, source, values), values)
 
 
+def assign_by_mask(values: torch.Tensor, mask: Any, source: Any) -> bool:
+    """Does `x[mask] = learned`, as for a mask token, if that is what is asked. torch's own backward selects by data."""
+    if not (isinstance(mask, torch.Tensor) and isinstance(source, torch.Tensor) and source.requires_grad):
+        return False
+    rest = values.dim() - mask.dim()
+    if (mask.dtype, mask.shape, source.dtype) != (torch.bool, values.shape[: mask.dim()], values.dtype):
+        return False
+    if source.dim() > rest:
+        return False
+    values.copy_(torch.where(mask.reshape([*mask.shape, *[1] * rest]), source, values))
+    return True
+
+
 def _laid_out_as(result: Traced, model: torch.Tensor) -> Traced:
     """A tensor that is changed in place keeps its strides."""
     like = torch.empty_like(TensorSpec.of(model).on_meta())
@@ -108,7 +122,7 @@ def _starts_its_memory(tensor: Traced) -> bool:
     while node.op != "placeholder":
         node = node if "call" in node.meta else node.all_input_nodes[0]
         call = node.meta["call"]
-        if not call.is_view and call.target is not memory.strided:
+        if not call.is_view and call.target not in _ONCE_VIEWS:
             break
         if call.target not in _SAME_START:
             return False
@@ -118,7 +132,7 @@ def _starts_its_memory(tensor: Traced) -> bool:
 
 def _memory_order(tensor: Traced, size: list[int], strides: list[int], offset: int | None) -> list[int]:
     """The dimensions from the outermost in memory. Refuses a view that may reach anything but the tensor's elements."""
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.spec.strides[dim])
     last = (offset or 0) + sum((length - 1) * stride for length, stride in zip(size, strides))
     with torch_internals.without_dispatch_modes(), torch_internals.below_functionalization():
         dense = tensor.spec.on_meta().permute(order).is_contiguous()
@@ -161,6 +175,14 @@ def _as_complex(recorder: Recorder, pairs: torch.Tensor) -> Any:
     return recorder.record(memory.as_complex, pairs)
 
 
+@rewrites(aten._conj.default)
+def _conjugate(recorder: Recorder, values: torch.Tensor | complex) -> Any:
+    """torch only marks the tensor, and a collective would lose the mark."""
+    if isinstance(values, complex):
+        return recorder.record(aten.full.default, [], values.conjugate(), dtype=torch.complex128)
+    return recorder.record(aten._conj_physical.default, values)
+
+
 def _recorded_as(op: OpOverload, recorder: Recorder, *args: Any, **kwargs: Any) -> Any:
     return recorder.call(op, *args, **kwargs)
 
@@ -171,10 +193,7 @@ def _copy_of(view: OpOverload, recorder: Recorder, *args: Any, **kwargs: Any) ->
     return list(map(copy, found)) if isinstance(found, list) else copy(found)
 
 
-# Lazy conjugation and negation are marks on a tensor, which collectives would lose.
-REWRITES[aten._conj.default] = functools.partial(_recorded_as, aten._conj_physical.default)
 REWRITES[aten._neg_view.default] = functools.partial(_recorded_as, aten.neg.default)
-REWRITES[aten.unsafe_split.Tensor] = functools.partial(_recorded_as, aten.split.Tensor)
 REWRITES[aten.unsafe_split_with_sizes.default] = functools.partial(_recorded_as, aten.split_with_sizes.default)
 
 _COPIED_VIEWS = (

@@ -15,6 +15,7 @@ from autosolve import torch_internals
 from autosolve.capture.composites import COMPOSITES
 from autosolve.capture.reads import DataRead, evaluate, is_known
 from autosolve.capture.recorder import Recorder
+from autosolve.capture.rewrites_indexing import assign_by_mask
 from autosolve.errors import CaptureError
 from autosolve.torch_internals import OpOverload
 
@@ -35,6 +36,8 @@ class _Functions(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if not (self.recorder.backward or name in _QUERIES or (name.startswith("_") and not name.endswith("__"))):
             self.recorder.functions[self.recorder.scope.path].append(name)
+        if func is torch.Tensor.__setitem__ and assign_by_mask(*args):
+            return None
         if func not in _RAW_READS:
             return func(*args, **(kwargs or {}))
         node = self.recorder.traced(args[0]).node

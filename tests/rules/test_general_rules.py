@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import linalg
-from torch.distributions import Dirichlet, Gamma
+from torch.distributions import Categorical, Dirichlet, Gamma, Normal
 
 from autosolve import CaptureError
 from autosolve.space.choices import anatomies_of
@@ -72,6 +72,7 @@ def factorisations(a, b):
         *(linalg.det(a), linalg.slogdet(a)[1], linalg.inv(positive), linalg.eigh(positive)[0], linalg.svdvals(a)),
         *(linalg.solve(positive, b), linalg.solve(positive, b[..., 0]), linalg.lu_solve(packed.detach(), pivots, b)),
         *(torch.cholesky_solve(b, factor), torch.cholesky_inverse(factor), *linalg.qr(a), *linalg.lu(a)),
+        *torch.lu_unpack(packed, pivots),
         *(linalg.matrix_exp(a), linalg.pinv(positive), linalg.householder_product(a.detach(), b[:, 0].detach())),
     ]
 
@@ -88,10 +89,13 @@ CASES = {
     "extremes": (lambda a: (*a.max(1), *a.min(0), a.max(), a.min(), a.amin(1), a.argmax(1), a.argmin(0)), CUBE),
     "ranks": (lambda a: (*a.median(1), a.median(), *a.nanmedian(0), a.nanmedian(), *a.kthvalue(2), *a.mode(1)), A),
     "bounds": (lambda a: a.detach().aminmax(dim=1), A),
-    "products": (lambda a: (a.prod(), a.prod(1), a.nansum(0), a.count_nonzero(), a.count_nonzero(0)), A),
+    "products": (lambda a: (a.prod(), a.prod(1), a.nansum(0), a.count_nonzero(), a.count_nonzero([0])), A),
     "truth": (lambda a: [f(a > 0, *dim) for f in (torch.any, torch.all) for dim in ((), (1,), ((0, 2),))], CUBE),
     "spread": (lambda a: [f(a, d) for f in (torch.var, torch.std, torch.var_mean, torch.std_mean) for d in (0, 1)], A),
-    "norms": (lambda a: (a.norm(), a.norm(1, 0), a.norm(3, 1), F.normalize(a), a.renorm(2, 0, 1.0)), A),
+    "norms": (
+        lambda a: (a.norm(), a.norm(1, 0), a.norm(3, 1), F.normalize(a), aten.norm(a, 3, [1]), a.renorm(2, 0, 1.0)),
+        A,
+    ),
     "logsumexp": (lambda a: (a.logsumexp(1), a.masked_fill(GRID > 0, -torch.inf).logsumexp(0), GRID.logsumexp(1)), A),
     "scans": (lambda a: (*a.cummax(1), *a.cummin(0), a.cumprod(1), a.logcumsumexp(0), F.glu(a, 1)), CUBE),
     "sorts": (lambda a: (*a.sort(), *a.sort(dim=0, stable=True), *a.topk(2)), A),
@@ -104,7 +108,7 @@ CASES = {
         lambda a, b: torch.view_as_real(torch.view_as_complex(a.mT.contiguous()) * torch.polar(b.exp(), b).conj()),
         *(CUBE, A),
     ),
-    "complex parts": (lambda a, b: torch.complex(a, b).conj().imag, A, B),
+    "complex parts": (lambda a, b: (torch.complex(a, b) * 2j).conj().imag, A, B),
     "bits": (lambda a: (a.view(torch.int64), a.view(torch.int32)), A.detach()),
     "gather": (lambda a: (a.gather(1, GRID), a.gather(0, GRID), a.gather(1, GRID[:2, :2])), A),
     "scatter": (
@@ -112,6 +116,10 @@ CASES = {
         *(A, B),
     ),
     "scatter with a reduction": (lambda a, b: a.scatter_reduce(1, GRID, b, "amax"), A, B),
+    "scatter with an older reduction": (
+        lambda a: (a.scatter(1, GRID, a, reduce="multiply"), a.scatter(1, GRID, 2.0, reduce="add")),
+        A.detach(),
+    ),
     "rows": (
         lambda a, b: (a.index_select(1, PICKS), a.index_add(0, PICKS, b, alpha=2), a.index_fill(0, PICKS, 3)),
         A,
@@ -132,6 +140,9 @@ CASES = {
     "put": (put(lambda a: (slice(None), torch.tensor([2, 0]))), A, values(5, 2)),
     "put by row": (put(lambda a: (torch.arange(5), PICKS)), SQUARES, B),
     "put by a mask of data": (put(lambda a: a[..., 0] > 2), CUBE),
+    "mask token": (put(lambda a: a[..., 0] > 2), CUBE, values(3)),
+    "distributions": (lambda a, b: Normal(a, b.exp()).log_prob(b) + Categorical(logits=a).entropy()[:, None], A, B),
+    "assertions": (lambda a: (torch._assert_async(a.isfinite().all()), a * 2)[1], A),
     "writes through views": (changed(shift_and_scale), A, B),
     "diagonals": (lambda a: (a.diagonal(1, 0, 2), a.diag_embed(-1, 0, 3), a.unfold(0, 3, 2)), CUBE),
     "triangles": (lambda a: (a.tril(), a.triu(1), a.mT.tril(-2)), values(2, 5, 7)),
@@ -141,6 +152,16 @@ CASES = {
     "factorisations": (factorisations, SQUARES, values(5, 3, 2)),
     "distances": (lambda a, b: (torch.cdist(a, b[:2], 3), linalg.cross(a, b), aten._euclidean_dist(a, b)), A, B),
     "rare products": (lambda a, b: (a.addr(a[:, 0], a[0]), a[0].addbmm(b.mT, b)), A, CUBE),
+    "resampling in one and three dimensions": (
+        lambda a: [F.interpolate(b, 3, mode=m) for b in (a[..., 0, 0], a) for m in ("nearest", "nearest-exact")],
+        values(2, 3, 2, 2, 2),
+    ),
+    "smooth resampling": (lambda a: F.interpolate(a, 3, mode="bicubic", antialias=True), values(2, 3, 4, 4)),
+    "unpooling": (lambda a: F.max_unpool3d(*F.max_pool3d(a, 2, return_indices=True), 2), values(2, 3, 2, 2, 2)),
+    "grouped products": (
+        lambda a, b: F.grouped_mm(a, b, offs=torch.tensor([2, 2, 8], dtype=torch.int32)),
+        *(values(*shape).detach().float().requires_grad_() for shape in ((8, 8), (3, 8, 8))),
+    ),
     "bilinear": (F.bilinear, A, values(5, 2), values(4, 3, 2), values(4)),
 }
 
@@ -194,6 +215,7 @@ def test_as_strided_reads_the_memory_that_one_process_would(function):
         lambda a: a[:, :2].as_strided((2,), (2,)),
         lambda a: a[:2].as_strided((9,), (1,)),
         lambda a: a[1:].as_strided((2,), (1,), 0),
+        lambda a: a[1:].view(torch.int64).as_strided((2,), (1,), 3),
     ],
 )
 def test_as_strided_beyond_its_operand_is_refused(function):
