@@ -48,19 +48,21 @@ def _with_children(value: Any, children: dict[Any, Any], changed: list[Any]) -> 
 
 def map_leaves(value: Any, function: Callable[[str, Any], Any], name: str = "", leaf: type = torch.Tensor) -> Any:
     """A copy of `value` with `function(dotted name, tensor)` for each tensor. Parts without one are shared."""
+    return _map(value, function, name, leaf, ())
 
-    def visit(item: Any, path: str, parents: tuple[int, ...]) -> Any:
-        if isinstance(item, leaf):
-            return function(path, item)
-        if isinstance(item, PLAIN) or id(item) in parents:
-            return item
-        before = dict(_children(item))
-        inside = (*parents, id(item))
-        after = {key: visit(child, f"{path}.{key}" if path else str(key), inside) for key, child in before.items()}
-        changed = [key for key in before if after[key] is not before[key]]
-        return _with_children(item, after, changed) if changed else item
 
-    return visit(value, name, ())
+def _map(item: Any, function: Callable[[str, Any], Any], path: str, leaf: type, parents: tuple[int, ...]) -> Any:
+    # Not nested in `map_leaves`: a closure that calls itself is a cycle, and would keep the tensors alive.
+    if isinstance(item, leaf):
+        return function(path, item)
+    if isinstance(item, PLAIN) or id(item) in parents:
+        return item
+    before, inside = dict(_children(item)), (*parents, id(item))
+    after = {
+        key: _map(child, function, f"{path}.{key}" if path else str(key), leaf, inside) for key, child in before.items()
+    }
+    changed = [key for key in before if after[key] is not before[key]]
+    return _with_children(item, after, changed) if changed else item
 
 
 def tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
@@ -85,7 +87,7 @@ def fill(template: Any, tensors: Mapping[str, Any]) -> Any:
     return map_leaves(template, lambda _, hole: tensors[hole.name], leaf=Hole)
 
 
-def describe(value: Any, tensor_key: Callable[[torch.Tensor], Hashable], depth: int = 8) -> Hashable:
+def describe(value: Any, tensor_key: Callable[[torch.Tensor], Hashable], depth: int = 8) -> Any:
     """A key that differs when anything in `value` does, to `depth` levels. Opaque objects count by identity."""
     if isinstance(value, PLAIN):
         # The type tells 1 from True, and the text makes NaN equal to itself.

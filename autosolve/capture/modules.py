@@ -45,7 +45,7 @@ def state_key(model: nn.Module) -> Hashable:
 
     # Hugging Face modules all hold the same large configuration.
     described: dict[int, Hashable] = {}
-    key: list[Hashable] = []
+    key: list[Any] = []
     for module in model.modules():
         state = vars(module)
         key += [type(module), *state["_modules"]]

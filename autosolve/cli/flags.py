@@ -3,13 +3,15 @@
 import json
 import math
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from typing import Any
 
+import autosolve
 from autosolve.errors import InputError
 
 Mesh = tuple[int, ...] | dict[str, int]
 _OPTIONS = ("cluster", "mesh", "memory", "precision", "optimizer", "copy_efficiency", "time_limit", "gap", "solver")
+_RECIPE = ("dp", "tp", "cp", "zero", "sequence_parallel", "recompute")
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
@@ -51,6 +53,15 @@ def add_option_flags(parser: ArgumentParser) -> None:
     add("--time-limit", metavar="SECONDS", type=_number, help="the most time to spend solving (default: 60)")
     add("--gap", type=_number, help="the relative gap at which solving stops (default: 0.001)")
     add("--solver", help="cbc (default), highs, or another that PuLP has")
+    add = parser.add_argument_group(
+        "recipe", "restrict the plan to a way of training that people write by hand"
+    ).add_argument
+    add("--dp", metavar="N", type=count, help="ways to split the batch (default: the remaining devices)")
+    add("--tp", metavar="N", type=count, help="ways to split the weight matrices")
+    add("--cp", metavar="N", type=count, help="ways to split the sequence")
+    add("--zero", type=int, choices=range(4), help="the ZeRO stage")
+    add("--sequence-parallel", action=BooleanOptionalAction, help="whether --tp may split activations by sequence")
+    add("--recompute", metavar="HOW", type=_recompute, help="none, selective, full, or a share of the blocks")
     parser.add_argument("--json", action="store_true", help="print the result alone, as JSON")
 
 
@@ -66,6 +77,8 @@ def options_of(flags: Namespace) -> dict[str, Any]:
     for glob, placements in flags.pin:
         if options.setdefault("pins", {}).setdefault(glob, placements) != placements:
             raise InputError(f"--pin gives {glob} two different placements. Keep one.")
+    if fields := {name: getattr(flags, name) for name in _RECIPE if getattr(flags, name) is not None}:
+        options["recipe"] = autosolve.Recipe(**fields)
     return options
 
 
@@ -89,6 +102,10 @@ def _number(text: str) -> float:
     except ValueError:
         pass
     raise ArgumentTypeError(f"expected a number, not {text!r}")
+
+
+def _recompute(text: str) -> str | float:
+    return text.lower() if text.isalpha() else _number(text)
 
 
 def _memory(text: str) -> int | str:

@@ -15,6 +15,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
     add_option_flags(parser)
     parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="save the plan, for Plan.load")
+    parser.add_argument("--compare", action="store_true", help="set the plan beside the hand recipes that fit")
 
 
 def run(flags: Namespace) -> int:
@@ -23,7 +24,8 @@ def run(flags: Namespace) -> int:
         raise InputError(f"Cannot save the plan as {flags.output}. Give -o a file in a folder that exists.")
 
     from autosolve.cli.subjects import Subject
-    from autosolve.report.summary import as_json
+    from autosolve.planner.comparison import recipe_plans
+    from autosolve.report.summary import as_json, comparison_json, comparison_text
     from autosolve.runtime.world import running_cluster
 
     with redirect_stdout(sys.stderr):  # a model may print
@@ -31,5 +33,12 @@ def run(flags: Namespace) -> int:
         plan = autosolve.plan(*example, **options)
     if flags.output:
         plan.save(flags.output)
-    print(json.dumps(as_json(plan), indent=2) if flags.json else plan)
+    if not flags.json:
+        print(plan, flush=True)
+    with redirect_stdout(sys.stderr):
+        others = recipe_plans(*example, **options) if flags.compare else None
+    if flags.json:
+        print(json.dumps(as_json(plan) | ({} if others is None else {"compare": comparison_json(others)}), indent=2))
+    elif others is not None:
+        print(f"\n{comparison_text(plan, others)}")
     return 0

@@ -1,6 +1,7 @@
 """Train a few steps on local CPU ranks, and compare loss and gradients with one process."""
 
 import json
+import math
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import redirect_stdout
@@ -21,7 +22,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> int:
     options = options_of(flags)
-    size = devices_of(options) or 2
+    size = devices_of(options) or max(2, math.prod(degree or 1 for degree in (flags.dp, flags.tp, flags.cp)))
     if size > MAX_RANKS:
         raise InputError(f"verify starts a process a device, at most {MAX_RANKS}, not {size}. Try --mesh 2x2.")
     try:

@@ -53,7 +53,7 @@ def plan(
     options = settle(
         cluster, mesh, memory, precision, optimizer, pins, recipe, copy_efficiency, time_limit, gap, solver
     )
-    with _without_collector(), without_dispatch_modes():
+    with planning():
         bench = workbench(model, args, kwargs, options)
         return assemble(model, args, kwargs, bench, Fitter(bench).best())
 
@@ -147,16 +147,17 @@ def assemble(model: nn.Module, args: Any, kwargs: Any, bench: Workbench, result:
         facts = facts_of(model, bench, result.candidate, result.solution)
         blueprint = blueprint_of(bench, result.candidate)
         identity = identify(model, args, kwargs or {}, bench.graph, bench.options.optimizer is not None)
-    return Plan(**facts | {"timings": dict(bench.timings)}, _blueprint=blueprint, _identity=identity)
+    return Plan(**facts, timings=dict(bench.timings), _blueprint=blueprint, _identity=identity)
 
 
 @contextlib.contextmanager
-def _without_collector() -> Iterator[None]:
-    """Planning makes many small objects that all stay alive, and the collector would scan them again and again."""
+def planning() -> Iterator[None]:
+    """Hides from the caller's dispatch modes, and rests the collector: it would scan many small objects that all live."""
     enabled = gc.isenabled()
     gc.disable()
     try:
-        yield
+        with without_dispatch_modes():
+            yield
     finally:
         if enabled:
             gc.enable()

@@ -19,19 +19,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from autosolve.errors import AutosolveError
 from autosolve.planner.infeasible import smallest, too_large
 from autosolve.planner.ladder import Ladders, Rung, flights, recomputed_by
+from autosolve.planner.sharing import Trial, best_trial, next_share
 from autosolve.planner.workbench import Result, Variant, Workbench
-from autosolve.program.instructions import Start
 from autosolve.report.progress import solver_progress
 from autosolve.solver import NoSolution, Problem, Solution, descend, evaluate, solve
-from autosolve.space.overlap import LEAST_SHARE
 
 MAX_ROUNDS = 4  # of moving the ILP's limit
 MAX_HEIGHTS = 4
 MARGIN = 0.004  # of the limit, left free at first so that one solve is usually enough
-MAX_SHARES = 3
-WORTH_ANOTHER_SHARE = 0.02  # of the step time: how far the objective may be from what it stands for
 # Differences in step time below this share are not worth another solve.
 NEGLIGIBLE = 0.004
 
@@ -43,42 +41,29 @@ class Fitter:
         self.unseen = 0.0  # bytes at the peak that the simulator counts and the ILP does not
 
     def best(self) -> Result:
-        bench = self.bench
+        return self.search() or self._from_smallest()
+
+    def search(self) -> Result | None:
+        """`None` if the limit is at or below the peak of the smallest plan, or close to it."""
         free = self._unlimited()
         if free.candidate.roomy.simulation.peak_memory <= self.limit:
             return free
-        found = self._climb(free) or self._from_smallest()
-        return free if free.peak <= self.limit and free.step_time <= found.step_time else found
+        found = self._climb(free)
+        return free if free.peak <= self.limit and (not found or free.step_time <= found.step_time) else found
 
     def _unlimited(self) -> Result:
-        """Also settles the share of the weights' traffic that the objective counts (see `space.overlap`)."""
-        bench, low, high = self.bench, LEAST_SHARE, 1.0
-        best = self._solve(bench.variant(bench.prescribed), None)
-        assert best is not None
-        for _ in range(MAX_SHARES - 1):
-            share, program = bench.share, best.candidate.roomy.program
-            exchanges = (one.exchange for one in (*program.forward, *program.backward) if isinstance(one, Start))
-            traffic = sum(
-                one.seconds for one in exchanges if one.purpose != "activations" and one.overlap.exposed == share
-            )
-            excess = traffic - bench.hiding.seconds
-            low, high = (share, high) if excess > 0 else (low, share)
-            other_share = low if 4 * traffic < bench.hiding.seconds else (low + high) / 2
-            gain = excess * (other_share - share) if bench.hiding.seconds else 0.0
-            if self.seconds_left <= 0 or gain < WORTH_ANOTHER_SHARE * best.candidate.roomy.simulation.step_time:
-                break
-            bench.share = other_share
-            other = self._solve(bench.variant(bench.prescribed), None)
-            # A lower cost would mean a looser model of the step, whatever the simulator says of this one plan.
-            if (
-                not other
-                or other.solution.cost < best.solution.cost
-                or other.candidate.roomy.simulation.step_time > best.candidate.roomy.simulation.step_time
-            ):
-                bench.share = share
-                break
-            best = other
-        return best
+        """Also settles the share of the weights' traffic that the objective counts."""
+        bench, trials = self.bench, []
+        share: float | None = bench.share
+        while share is not None:
+            bench.share = share
+            result = self._solve(bench.variant(bench.prescribed), None)
+            if result is None:
+                raise AutosolveError("The solver found no plan in time. Raise time_limit.")
+            trials.append(Trial.of(result, bench.hiding.seconds))
+            share = next_share(trials, bench.hiding.seconds) if self.seconds_left > 0 else None
+        bench.share = best_trial(trials).share
+        return best_trial(trials).result
 
     def _solve(self, variant: Variant, limit: float | None, start: Sequence[int] | None = None) -> Result | None:
         options, began = self.options, time.monotonic()

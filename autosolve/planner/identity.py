@@ -49,7 +49,7 @@ def identify(model: nn.Module, args: Any, kwargs: Any, graph: JointGraph, traini
     evaluating = [path for path, module in model.named_modules() if not module.training]
     autocast = active_autocast()
     return Identity(
-        *_structure(model), _functions(graph), example, evaluating, training, autocast and dtype_name(autocast)
+        *_structure(model), _functions(graph), example, evaluating, training, dtype_name(autocast) if autocast else None
     )
 
 

@@ -87,7 +87,8 @@ class Ladders:
 
 def _hull(points: dict[str, tuple[float, float]]) -> list[tuple[str, float, float]]:
     """From keeping everything, each next mode that saves bytes most cheaply: `(mode, more seconds, fewer bytes)`."""
-    steps, (seconds, kept) = [], points[""]
+    steps: list[tuple[str, float, float]] = []
+    seconds, kept = points[""]
     while True:
         prices = {mode: (more - seconds) / (kept - left) for mode, (more, left) in points.items() if left < kept}
         if not prices:

@@ -113,8 +113,8 @@ def _recipe(recipe: Any, devices: int) -> Recipe:
     for name, values in off.items():
         if getattr(recipe, name) not in values:
             raise InputError(
-                f"The recipe has {name}={getattr(recipe, name)!r}, but autosolve does not plan pipelines, micro-batches "
-                f"or offload. Leave {name} out."
+                f"The recipe has {name}={getattr(recipe, name)!r}, but autosolve does not plan pipelines, "
+                f"micro-batches or offload. Leave {name} out."
             )
     return with_degrees(recipe, devices)
 

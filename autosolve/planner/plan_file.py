@@ -22,6 +22,7 @@ from costmodels.files import read_text
 FORMAT = "autosolve plan"
 VERSION = 1
 MAX_BYTES = 256 * 2**20
+_NUMBER = int | float
 
 
 def to_text(plan: Any) -> str:
@@ -94,9 +95,6 @@ def _operator(record: dict[str, Any]) -> Operator:
     return Operator(_of(str, record["name"]), _of(str, record["module"]), shapes, _of(_NUMBER, record["seconds"]))
 
 
-_NUMBER = int | float
-
-
 def _fields(document: dict[str, Any]) -> dict[str, Any]:
     mesh, program, details = _mapping(int, document["mesh"]), document["program"], document["details"]
     shardings: dict[str, Any] = parse_pins(document["placements"], len(mesh))
@@ -131,11 +129,16 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
         ],
         "timings": _mapping(_NUMBER, document["timings"]),
         "_details": Details(
-            **{name: _of(str, details[name]) for name in ("model", "hardware", "amounts_to")},
-            **{name: _of(_NUMBER, details[name]) for name in ("peak_flops", "memory_limit")},
-            **{name: _mapping(_NUMBER, details[name]) for name in ("seconds", "bytes", "solver")},
-            parameters=shapes,
-            notes=tuple(_of(str, note) for note in details["notes"]),
+            _of(str, details["model"]),
+            _of(str, details["hardware"]),
+            _of(_NUMBER, details["peak_flops"]),
+            _of(_NUMBER, details["memory_limit"]),
+            _mapping(_NUMBER, details["seconds"]),
+            _mapping(_NUMBER, details["bytes"]),
+            shapes,
+            _of(str, details["amounts_to"]),
+            tuple(_of(str, note) for note in details["notes"]),
+            _mapping(_NUMBER, details["solver"]),
         ),
         "recipe": document["recipe"] and Recipe(**document["recipe"]),
         "_identity": identity,

@@ -36,7 +36,7 @@ def blueprint_of(bench: Workbench, candidate: Candidate) -> Blueprint:
 
 
 def facts_of(model: nn.Module, bench: Workbench, candidate: Candidate, solution: Solution) -> dict[str, Any]:
-    """The fields of `Facts`."""
+    """The fields of `Facts`, but for `timings`."""
     program, simulation, options = candidate.fitted.program, candidate.fitted.simulation, bench.options
     instructions = [*program.forward, *program.backward]
     computes = [one for one in instructions if isinstance(one, Compute)]
@@ -66,7 +66,6 @@ def facts_of(model: nn.Module, bench: Workbench, candidate: Candidate, solution:
         ],
         "fallbacks": [operator for operator, one in zip(operators, computes) if one.operation.fallback],
         "stages": [Stage(modules, tuple(range(devices)), dict(options.axes), _samples(bench, computes))],
-        "timings": bench.timings,
         "_details": Details(
             type(model).__name__,
             bench.costs.cluster.describe(),

@@ -68,7 +68,7 @@ class Workbench:
         self.block_names = list(block_names(self.dataflow.blocks).values())
         self.router = Router(options.mesh, self.costs)
         self.chooser = Chooser(
-            options.mesh, self.costs, options.optimizer, options.recipe and RecipeRestriction(options.recipe)
+            options.mesh, self.costs, options.optimizer, RecipeRestriction(options.recipe) if options.recipe else None
         )
         self._variants: dict[Hashable, Variant] = {}
         if options.recipe:

@@ -46,16 +46,44 @@ def layer_norm_backward(
 def rms_norm(values: Tensor, weight: Tensor | None, dimensions: int, eps: float | None) -> Tensor:
     if values.is_meta:
         return values.new_empty(values.shape)
-    return F.rms_norm(values, values.shape[-dimensions:], weight, eps)
+    if not _is_composed(values, weight):
+        return F.rms_norm(values, values.shape[-dimensions:], weight, eps)
+    normalised = values * _inverse_rms(values, dimensions, eps)
+    return normalised if weight is None else normalised.mul_(weight)
+
+
+def _is_composed(values: Tensor, weight: Tensor | None) -> bool:
+    """On a CPU torch composes this norm of a dozen operators, each with a result as large as the values."""
+    is_precise = values.dtype in (torch.float32, torch.float64)
+    return values.is_cpu and is_precise and (weight is None or weight.dtype == values.dtype)
+
+
+def _inverse_rms(values: Tensor, dimensions: int, eps: float | None) -> Tensor:
+    squares = torch.linalg.vector_norm(values, dim=tuple(range(-dimensions, 0)), keepdim=True).square_()
+    return (
+        squares.div_(values.shape[-dimensions:].numel())
+        .add_(torch.finfo(values.dtype).eps if eps is None else eps)
+        .rsqrt_()
+    )
 
 
 def rms_norm_backward(
     gradient: Tensor, values: Tensor, weight: Tensor | None, dimensions: int, eps: float | None
 ) -> tuple[Tensor, ...]:
-    """Runs forward again: one pass over the values, and nothing is saved but them."""
+    """Finds the scale again: that is one pass over the values, and nothing is saved but them."""
     operands = [operand.detach() for operand in (values, weight) if operand is not None]
     if values.is_meta:
         return tuple(operand.new_empty(operand.shape) for operand in operands)
+    if _is_composed(values, weight):
+        width, scale = values.shape[-dimensions:].numel(), _inverse_rms(values, dimensions, eps)
+        normalised = (values * scale).reshape(-1, width)
+        factors = values.new_ones(width) if weight is None else weight.reshape(width)
+        gradient = gradient.reshape(-1, width)
+        buffer = gradient * normalised
+        of_weight, projection = buffer.sum(0), (buffer @ factors).unsqueeze(1)
+        torch.mul(gradient, factors, out=buffer).addcmul_(normalised, projection, value=-1 / width)
+        of_values = buffer.reshape(values.shape).mul_(scale)
+        return (of_values,) if weight is None else (of_values, of_weight.view(weight.shape))
     with torch.enable_grad():
         values, *rest = (operand.requires_grad_() for operand in operands)
         result = rms_norm(values, rest[0] if rest else None, dimensions, eps)

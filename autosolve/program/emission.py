@@ -109,10 +109,10 @@ class _Emitter:
                 stored_bytes(spec, shape) if spec else 0 for spec, shape in zip(splitting.specs, shapes)
             ]
         count, outputs = len(inputs), []
-        for value, layout, size in zip(operation.results, layouts[count:], self._sizes[key][count:]):
+        for result, layout, size in zip(operation.results, layouts[count:], self._sizes[key][count:]):
             outputs.append(self.program.new_register(size, inputs[0] if splitting.rule.aliases else None))
-            if value:
-                self._define(value, _Held(outputs[-1], layout, value.spec.dtype))
+            if result:
+                self._define(result, _Held(outputs[-1], layout, result.spec.dtype))
         inputs += [SEED] * splitting.call.random
         self.items.append(Compute(tuple(inputs), tuple(outputs), choices.seconds[pick], operation, splitting, strategy))
 

@@ -68,6 +68,39 @@ def as_text(plan: Facts) -> str:
     return "\n".join([*head, "", *_placements(plan), "", *_collectives(plan)])
 
 
+def comparison_json(others: Sequence[Facts]) -> list[dict[str, Any]]:
+    return [{key: one[key] for key in ("recipe", "mesh", "step_time", "peak_memory")} for one in map(as_json, others)]
+
+
+def comparison_text(plan: Facts, others: Sequence[Facts]) -> str:
+    def row(name: str, other: Facts) -> list[str]:
+        return [
+            name,
+            format_seconds(other.step_time),
+            f"{other.step_time / plan.step_time - 1:+.1%}",
+            format_bytes(other.peak_memory),
+        ]
+
+    rows = [row("this plan", plan), *(row(_flags(other), other) for other in others)]
+    lines = table(["Recipe", "Step", "Change", "Memory"], rows, (1, 2, 3))
+    if not others:
+        lines.append("None of the usual recipes fits.")
+    elif others[0].step_time < 0.99 * plan.step_time and list(others[0].mesh.values()) != list(plan.mesh.values()):
+        lines.append(f"The fastest is on another mesh. Try --mesh {'x'.join(map(str, others[0].mesh.values()))}.")
+    return "\n".join(lines)
+
+
+def _flags(plan: Facts) -> str:
+    recipe = plan.recipe
+    assert recipe is not None
+    words = [f"--{name} {size}" for name, size in plan.mesh.items()] + [f"--zero {recipe.zero}"]
+    share = recipe.recompute
+    words += ["--sequence-parallel"] * bool(recipe.sequence_parallel)
+    return " ".join(
+        words + [f"--recompute {share if isinstance(share, str) else format(share, '.3g')}"] * (share != "none")
+    )
+
+
 def _fallback_note(plan: Facts) -> list[str]:
     seconds: dict[str, float] = defaultdict(float)
     for operator in plan.fallbacks:

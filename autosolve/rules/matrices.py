@@ -1,6 +1,7 @@
 """Matrix products and attention."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -19,7 +20,7 @@ _PRODUCTS = {
     aten.mv.default: "m k, k -> m",
     aten.dot.default: "k, k -> ",
 }
-_WITH_BIAS = {
+_WITH_BIAS: dict[Any, Any] = {
     aten.addmm.default: aten.mm.default,
     aten.baddbmm.default: aten.bmm.default,
     aten.addmv.default: aten.mv.default,

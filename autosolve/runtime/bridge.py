@@ -119,7 +119,8 @@ class Step:
         boundary = self.boundary
         if self.differentiated is not None:
             raise AutosolveError(
-                "Backward has already run for this forward, and freed its values. Add up the losses and call backward once, or run forward again; retain_graph is not supported."
+                "Backward has already run for this forward, and freed its values. "
+                "Add up the losses and call backward once, or run forward again; retain_graph is not supported."
             )
         if torch.is_grad_enabled():
             raise AutosolveError("A parallel model cannot be differentiated twice: create_graph is not supported.")

@@ -161,7 +161,7 @@ def _summary(name: str, tensor: Tensor) -> tuple[str, bytes]:
     if isinstance(tensor, DTensor):
         return f"{shape} {tensor.placements}", b""
     data = tensor.new_empty(tensor.shape, device="cpu").copy_(tensor.detach()).view(-1).view(torch.uint8)
-    return shape, hashlib.sha256(data.numpy()).digest()
+    return shape, hashlib.sha256(data.numpy().data).digest()
 
 
 def _check_same_inputs(summaries: list[dict[str, tuple[str, bytes]]]) -> None:

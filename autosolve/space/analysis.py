@@ -1,5 +1,6 @@
 """From a joint graph to its dataflow: all that is known about it before a mesh is chosen."""
 
+import math
 from collections.abc import Hashable
 
 import torch
@@ -23,7 +24,7 @@ def analyse(graph: JointGraph, ends: Ends, precision: Precision) -> Dataflow:
     infer_factors(operations)
     operations = _fold_views(operations)
     _mark_weight_gradients(operations, precision)
-    return Dataflow(graph, operations, blocks)
+    return Dataflow(graph, _weight_gradients_first(operations), blocks)
 
 
 def is_contiguous(spec: TensorSpec) -> bool:
@@ -60,6 +61,17 @@ def _extend_view(operation: Operation, operand: Operand, result: Value) -> View 
         return None
     to_base = {split: operand.view.to_base[earlier[split]] if operand.view else earlier[split] for split in splits}
     return View(result.anatomy, to_base, is_contiguous(result.spec))
+
+
+def _weight_gradients_first(operations: list[Operation]) -> list[Operation]:
+    """Computes a weight's gradient as soon as it can be, so that its reduction has the most compute to hide behind."""
+    order: dict[Operation, float] = {operation: time for time, operation in enumerate(operations)}
+    for end in (operation for operation in operations if operation.is_weight_gradient):
+        producer = end.tensor.producer
+        needed = [value.producer for value, _ in producer.operands if value.producer.backward]
+        if needed:
+            order[producer] = order[end] = math.floor(max(order[operation] for operation in needed)) + 0.5
+    return sorted(operations, key=order.__getitem__)
 
 
 def _mark_weight_gradients(operations: list[Operation], precision: Precision) -> None:

@@ -58,7 +58,7 @@ def _parse_sharding(text: str, rank: int, axes: int) -> Sharding | None:
 
 
 def anatomies_of(operation: Operation) -> tuple[Anatomy | None, ...]:
-    return *[operand.anatomy for operand in operation.operands], *[r and r.anatomy for r in operation.results]
+    return *[operand.anatomy for operand in operation.operands], *[r.anatomy if r else None for r in operation.results]
 
 
 class Chooser:

@@ -77,8 +77,8 @@ def infer_factors(operations: list[Operation]) -> None:
             inner += [named[name] for name in rule.inner if name in named]
             sequences += [named[rule.sequence]] if rule.sequence else []
             for tensor, pattern in zip(tensors, (*rule.inputs, *rule.outputs)):
-                for own, names in zip(of(tensor) if tensor else (), pattern or ()):
-                    _unify([own], [named[name] for name in names])
+                for dimension, names in zip(of(tensor) if tensor else (), pattern or ()):
+                    _unify([dimension], [named[name] for name in names])
         else:
             tensors += _tensor_of(operation.leader) if operation.leader else []
             for pair in zip(*(of(tensor) for tensor in tensors if tensor)):

@@ -10,7 +10,9 @@ import math
 from dataclasses import dataclass
 
 from autosolve.layout.layouts import Overlap
+from autosolve.space.choices import anatomies_of
 from autosolve.space.dataflow import Operation
+from autosolve.space.strategies import Splitting
 from costmodels.model import CostModel
 
 # However much compute there is, some traffic shows: it shares links with that of activations.
@@ -34,10 +36,9 @@ class Hiding:
     def __init__(self, operations: list[Operation], costs: CostModel) -> None:
         devices, axes = math.prod(costs.mesh_shape), tuple(range(len(costs.mesh_shape)))
         # A CPU rank computes and communicates on one core, so nothing is hidden.
-        rules = {op.rule for op in operations} if devices > 1 and costs.device_type != "cpu" else set()
-        kernels = {rule: rule.kernel(rule.sizes) for rule in rules if rule and rule.kernel}
-        seconds = {rule: costs.device_seconds(kernel) / devices for rule, kernel in kernels.items() if kernel.flops}
-        elapsed = list(itertools.accumulate(seconds.get(op.rule, 0.0) if op.rule else 0.0 for op in operations))
+        calls = {op.call: op for op in operations} if devices > 1 and costs.device_type != "cpu" else {}
+        seconds = {call: _ideal_seconds(op, costs, devices) for call, op in calls.items()}
+        elapsed = list(itertools.accumulate(seconds.get(op.call, 0.0) for op in operations))
         compute = elapsed[-1] if elapsed else 0.0
 
         self._least: dict[str, float] = {}
@@ -60,3 +61,10 @@ class Hiding:
     def pricing(self, share: float) -> Pricing:
         overlaps = {key: Overlap(max(share, least), self._bundled) for key, least in self._least.items()}
         return Pricing(share, max(0.0, share - LEAST_SHARE) * self.seconds, overlaps)
+
+
+def _ideal_seconds(operation: Operation, costs: CostModel, devices: int) -> float:
+    if not (operation.call and operation.rule):
+        return 0.0
+    kernel = Splitting(operation.call, operation.rule, anatomies_of(operation)).kernel(dict(operation.rule.sizes))
+    return max(costs.device_seconds(kernel) / devices, costs.launch_seconds) if kernel else 0.0

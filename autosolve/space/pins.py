@@ -75,7 +75,7 @@ def resolve_pins(
             earlier = resolved[kind].get(name, fitted)
             if any(FREE not in pair and pair[0] != pair[1] for pair in zip(earlier, fitted)):
                 raise InputError(
-                    f'The pins "{origins[kind, name]}" and "{glob}" both match "{name}" and disagree. Narrow one of them.'
+                    f'The pins "{origins[kind, name]}" and "{glob}" both match "{name}" and disagree. Narrow one.'
                 )
             resolved[kind][name] = tuple(old if new == FREE else new for old, new in zip(earlier, fitted))
             origins[kind, name] = glob

@@ -13,14 +13,14 @@ from costmodels.kernels import Kernel, Stream
 
 
 class Cut(NamedTuple):
-    """One of the `count` inferred factors that a factor of the rule consists of."""
+    """One of the `parts` inferred factors that a factor of the rule consists of."""
 
     factor: str
-    index: int
-    count: int  # type: ignore[assignment]
+    part: int
+    parts: int
 
     def __str__(self) -> str:
-        return f"{self.factor}:{self.index}/{self.count}"
+        return f"{self.factor}:{self.part}/{self.parts}"
 
 
 class Through(NamedTuple):
@@ -108,7 +108,7 @@ class Splitting:
         return [None, *cuts, *self.throughs]
 
     def size(self, cut: Cut) -> int:
-        return self.leaves[cut.factor][cut.index]
+        return self.leaves[cut.factor][cut.part]
 
     def strategies(self, options: Sequence[Sequence[Option]], mesh: Mesh) -> list[Strategy]:
         """The products of each axis's options that can run, less those that would idle half of the ranks."""
@@ -144,7 +144,7 @@ class Splitting:
 
     def stretches(self, strategy: Strategy, mesh: Mesh, at: Coordinate | None = None) -> dict[str, tuple[int, int]]:
         """The start and length that a rank has of each factor that is cut; by default the first rank."""
-        found = {}
+        found: dict[str, tuple[int, int]] = {}
         for cut in {option for option in strategy if isinstance(option, Cut)}:
             axes = [axis for axis, option in enumerate(strategy) if option == cut]
             start, length = stretch(self.size(cut), axes, mesh, at or (0,) * len(mesh))

@@ -1,0 +1,69 @@
+"""Measures the peak of live tensor bytes on a CPU rank. The profiler reads several times too high under gloo."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autosolve import trees
+from autosolve.torch_internals import DispatchMode, collectives, local_of
+
+
+class LiveMemory(DispatchMode):
+    """Follows every storage that an operator returns until it is freed."""
+
+    def __init__(self, held: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self._seen: set[int] = set()
+        for tensor in held:
+            self._follow(local_of(tensor) if isinstance(tensor, DTensor) else tensor)
+
+    def _follow(self, tensor: Tensor) -> None:
+        if (
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.is_cpu
+            and id(storage := tensor.untyped_storage()) not in self._seen
+        ):
+            self._seen.add(id(storage))
+            self.live += storage.nbytes()
+            self.peak = max(self.peak, self.live)
+            weakref.finalize(storage, self._forget, id(storage), storage.nbytes())
+
+    def _forget(self, key: int, size: int) -> None:
+        self._seen.discard(key)
+        self.live -= size
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented
+        if func.namespace == "_c10d_functional" and func is not collectives.wait_tensor.default:
+            # gloo's threads hold on to tensors for a while, so they get copies that are not followed.
+            result = collectives.wait_tensor(func(args[0].clone(), *args[1:]))
+            result = args[0].copy_(result) if func is collectives.all_reduce_.default else result.clone()
+        else:
+            result = func(*args, **(kwargs or {}))
+        for tensor in trees.tensors_in(result).values():
+            self._follow(tensor)
+        return result
+
+
+def peak_of_a_step(model: nn.Module, args: Any, kwargs: Any) -> int:
+    """Of the second AdamW step, when the optimizer's state is there."""
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step() -> None:
+        output = model(*args, **kwargs)
+        (output if isinstance(output, Tensor) else output["loss"]).backward()
+        del output
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    held = trees.tensors_in([[*model.parameters(), *model.buffers()], list(optimizer.state.values()), args, kwargs])
+    with LiveMemory(held.values()) as memory:
+        step()
+    return memory.peak

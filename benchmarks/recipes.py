@@ -1,0 +1,62 @@
+"""The solved plan against every usual hand recipe that fits, in simulation.
+
+A plan is for one mesh and each recipe brings its own, so the plan is solved on the default mesh and, if the fastest
+recipe has another, on that one too.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import autosolve
+from autosolve.planner.comparison import recipe_plans
+from benchmarks import workloads
+from benchmarks.tables import Table
+
+CASES = {
+    "llama3-8b a": (partial(workloads.decoder, "llama3-8b", 16, 8192), "64xH100", None),
+    "llama3-8b b": (partial(workloads.decoder, "llama3-8b", 32, 4096), "16xA100", "40GiB"),
+    "llama3-70b": (partial(workloads.decoder, "llama3-70b", 64, 4096), "64xH100", None),
+    "gpt3-13b": (partial(workloads.decoder, "gpt3-13b", 32, 2048), "16xA100-40GB", None),
+    "gpt3-175b": (partial(workloads.decoder, "gpt3-175b", 256, 2048), "256xA100", None),
+    "t5-large a": (partial(workloads.t5, 64, 512), "8xA100", None),
+    "t5-large b": (partial(workloads.t5, 64, 512), "8xA100", "8GiB"),
+    "vit-huge a": (partial(workloads.vit, 512), "16xH100", None),
+    "vit-huge b": (partial(workloads.vit, 512), "16xH100", "6GiB"),
+    "wideresnet-250m a": (partial(workloads.resnet, 512), "8xA100", None),
+    "wideresnet-250m b": (partial(workloads.resnet, 512), "8xA100", "6GiB"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", action="append", choices=CASES, help="may be repeated (default: all)")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder for the CSV file")
+    flags = parser.parse_args()
+    table = Table(flags.out / "recipes.csv")
+    for name in flags.case or CASES:
+        build, cluster, memory = CASES[name]
+        with torch.device("meta"):
+            workload = build()
+        options = {"cluster": cluster, "memory": memory, "precision": "bf16"}
+        others = recipe_plans(*workload, **options)
+        solved = autosolve.plan(*workload, **options)
+        sizes = [[size for size in plan.mesh.values() if size > 1] for plan in (solved, others[0])]
+        alike = solved if sizes[0] == sizes[1] else autosolve.plan(*workload, mesh=others[0].mesh, **options)
+        table.add(
+            case=name,
+            cluster=cluster,
+            memory=memory or "",
+            recipes_that_fit=len(others),
+            recipe_seconds=others[0].step_time,
+            gain_on_default_mesh=others[0].step_time / solved.step_time - 1,
+            gain_on_its_mesh=others[0].step_time / alike.step_time - 1,
+            recipe=others[0].recipe,
+            plan=min(solved, alike, key=lambda plan: plan.step_time)._details.amounts_to,
+        )
+
+
+if __name__ == "__main__":
+    main()

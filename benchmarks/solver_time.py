@@ -1,0 +1,162 @@
+"""How long planning takes: by phase, beside T, and beside the same problem handed whole to CBC.
+
+T is the time of `make_fx` on Hugging Face's Llama-3-8B, forward and backward on fake tensors. Every case runs in a
+process of its own, after the imports.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import autosolve
+from autosolve.planner import api
+from autosolve.planner.infeasible import smallest
+from autosolve.planner.options import settle
+from autosolve.solver import NoSolution, solve
+from benchmarks import workloads
+from benchmarks.tables import Table
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable[[], workloads.Workload]
+    mesh: tuple[int, ...]
+    target: float | None = None  # in T
+    options: dict[str, Any] = field(default_factory=dict)
+    halfway: bool = False  # the limit lies halfway between the smallest peak and that of the plan without one
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "cluster": f"{torch.Size(self.mesh).numel()}xH100",
+            "mesh": self.mesh,
+            "precision": "bf16",
+        } | self.options
+
+
+CASES = {
+    "block 32x8": Case(workloads.block, (32, 8), 0.03),
+    "gpt2 2x4": Case(partial(workloads.decoder, "gpt2", 8, 1024), (2, 4)),
+    "llama-8b 8": Case(workloads.llama, (8,), options={"memory": "1TB"}),
+    "llama-8b 8x8": Case(workloads.llama, (8, 8), 0.5),
+    "llama-8b 8x8 halfway": Case(workloads.llama, (8, 8), 1.5, halfway=True),
+    "llama-8b 8x8 320 layers": Case(partial(workloads.llama, layers=320), (8, 8), options={"memory": "1TB"}),
+    "llama-8b 8x4x8": Case(workloads.llama, (8, 4, 8), 3),
+    "llama-8b 8x4x8 time_limit=1": Case(workloads.llama, (8, 4, 8), 1.5, {"time_limit": 1}),
+    "llama-70b 32x8": Case(partial(workloads.llama, "llama3-70b", 256), (32, 8), 4),
+    "llama-405b 8x16x16x8": Case(partial(workloads.llama, "llama3-405b", 2048), (8, 16, 16, 8)),
+}
+
+
+def in_own_process(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def yardstick() -> float:
+    with torch.device("meta"):
+        model, (ids,), _ = workloads.llama()
+
+    def step(parameters: dict[str, torch.Tensor], buffers: dict[str, torch.Tensor], ids: torch.Tensor) -> Any:
+        loss = torch.func.functional_call(
+            model, (parameters, buffers), (ids,), {"labels": ids, "use_cache": False}
+        ).loss
+        return torch.autograd.grad(loss, list(parameters.values()))
+
+    start = time.perf_counter()
+    make_fx(step, tracing_mode="fake")(dict(model.named_parameters()), dict(model.named_buffers()), ids)
+    return time.perf_counter() - start
+
+
+def built(case: Case) -> workloads.Workload:
+    with torch.device("meta"):
+        return case.build()
+
+
+def halfway_limit(case: Case) -> int:
+    workload = built(case)
+    least = smallest(api.workbench(*workload, settle(**case.settings()))).least_peak
+    return (least + autosolve.plan(*workload, **case.settings()).peak_memory) // 2
+
+
+def measure(case: Case, memory: int | None) -> dict[str, Any]:
+    workload, options = built(case), case.settings() | ({"memory": memory} if memory else {})
+    start = time.perf_counter()
+    plan = api.plan(*workload, **options)
+    seconds = time.perf_counter() - start
+    return {
+        "seconds": seconds,
+        "gap": plan.gap,
+        "resident_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        "step_time": plan.step_time,
+        "peak_gib": plan.peak_memory / 2**30,
+        **{f"{phase}_seconds": spent for phase, spent in plan.timings.items()},
+        **{name: size for name, size in plan._details.solver.items() if isinstance(size, int)},
+    }
+
+
+def handed_whole(case: Case, memory: int | None, seconds: float) -> dict[str, Any]:
+    """The problem without recomputation, with no reduction, bound or incumbent of ours."""
+    bench = api.workbench(*built(case), settle(**case.settings()))
+    problem = bench.variant({}).formulation.problem(memory)
+    start = time.perf_counter()
+    try:
+        found = solve(problem, time_limit=seconds, reduce=False)
+        gap = 1 - found.bound / found.cost
+    except NoSolution:
+        gap = 1.0
+    return {"whole_seconds": time.perf_counter() - start, "whole_gap": gap}
+
+
+def plot(rows: list[dict[str, Any]], unit: float, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 1.5 + 0.4 * len(rows)), layout="constrained")
+    totals, shares = figure.subplots(1, 2, sharey=True)
+    names, left = [row["case"] for row in rows], [0.0] * len(rows)
+    totals.barh(names, [row["seconds"] for row in rows], color="gray", label="autosolve.plan")
+    whole = [row for row in rows if "whole_seconds" in row]
+    totals.plot(
+        [row["whole_seconds"] for row in whole], [row["case"] for row in whole], "rx", label="CBC alone, or its limit"
+    )
+    totals.axvline(unit, color="black", linestyle="--", label="T")
+    totals.set(xscale="log", xlabel="seconds")
+    totals.invert_yaxis()
+    for phase in ("capture", "analysis", "tables", "solving", "program", "report"):
+        widths = [row[f"{phase}_seconds"] / row["seconds"] for row in rows]
+        shares.barh(names, widths, left=left, label=phase)
+        left = [before + width for before, width in zip(left, widths)]
+    shares.set(xlabel="share of the time")
+    figure.legend(loc="outside upper center", ncols=9, fontsize="small")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", action="append", choices=CASES, help="may be repeated (default: all)")
+    parser.add_argument("--whole", type=float, default=60, metavar="SECONDS", help="CBC's limit; 0 leaves it out")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder for the CSV file and the plot")
+    flags = parser.parse_args()
+    unit, table = in_own_process(yardstick), Table(flags.out / "solver_time.csv")
+    for name in flags.case or CASES:
+        case = CASES[name]
+        memory = in_own_process(halfway_limit, case) if case.halfway else None
+        row = in_own_process(measure, case, memory)
+        # Beyond two axes the whole problem takes minutes and gigabytes just to write out.
+        if flags.whole and len(case.mesh) <= 2:
+            row |= in_own_process(handed_whole, case, memory, flags.whole)
+        table.add(case=name, T=unit, in_T=row["seconds"] / unit, target_T=case.target or "", **row)
+    plot(table.rows, unit, flags.out / "solver_time.png")
+
+
+if __name__ == "__main__":
+    main()

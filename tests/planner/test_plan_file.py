@@ -1,0 +1,92 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+import autosolve
+from tests.parity import assert_same_step
+from tests.rules.checker import values
+
+VERSION_1 = Path(__file__).with_name("plan-v1.json")
+INPUTS = (values(6, 4).detach(),)
+
+
+class Mlp(nn.Module):
+    def __init__(self, activation=torch.relu, width=10):
+        super().__init__()
+        torch.manual_seed(0)
+        self.up, self.down, self.activation = nn.Linear(4, width).double(), nn.Linear(width, 3).double(), activation
+
+    def forward(self, x):
+        return self.down(self.activation(self.up(x)))
+
+
+def planned():
+    return autosolve.plan(Mlp(), INPUTS, cluster="2xH100", recipe=autosolve.Recipe(tp=2), pins={"up": [Shard(1)]})
+
+
+def test_a_saved_plan_reads_back_whole(tmp_path):
+    plan = planned()
+    plan.save(tmp_path / "plan.json")
+    loaded = autosolve.Plan.load(tmp_path / "plan.json")
+    assert (loaded, str(loaded), loaded.timings, loaded._blueprint) == (plan, str(plan), plan.timings, plan._blueprint)
+
+
+def test_a_file_saved_by_an_editor_reads_the_same(tmp_path):
+    text = json.dumps(json.loads(VERSION_1.read_text()), indent="\t").replace("\n", "\r\n")
+    (tmp_path / "plan.json").write_bytes(text.encode("utf-8-sig"))
+    assert autosolve.Plan.load(tmp_path / "plan.json") == autosolve.Plan.load(VERSION_1)
+
+
+def _apply_version_1():
+    plan = autosolve.Plan.load(VERSION_1)
+    assert plan.mesh == {"tp": 2} and plan.recipe.tp == 2 and plan.placements["x"] == (Replicate(),)
+    model = plan.apply(Mlp().eval())
+    assert autosolve.plan_of(model) is plan and model.up.weight.placements == (Shard(0),)
+    assert sum(assert_same_step(model, Mlp(), INPUTS).seen.values()) == len(plan.collectives) > 0
+
+
+def test_a_plan_of_version_1_for_gpus_trains_on_cpu_ranks(ranks):
+    ranks(2).run(_apply_version_1)
+
+
+def _refusals():
+    plan = autosolve.Plan.load(VERSION_1)
+    others = {
+        "called relu, and here it calls tanh": Mlp(torch.tanh),
+        '"activation" was absent, and here it is GELU': Mlp(nn.GELU()),
+        r'"up.weight" was \[10, 4\] float64, and here it is \[12, 4\]': Mlp(width=12),
+    }
+    for message, model in others.items():
+        with pytest.raises(autosolve.InputError, match=message):
+            plan.apply(model)
+        assert not isinstance(model.up.weight, DTensor)
+    with pytest.raises(autosolve.InputError, match=r"for 4 ranks.*has 2"):
+        autosolve.plan(Mlp(), INPUTS, cluster="4xcpu").apply(Mlp())
+    with pytest.raises(autosolve.InputError, match="different plans"):
+        autosolve.plan(Mlp(), INPUTS, mesh=(2,), pins={"up.weight": [Shard(torch.distributed.get_rank())]}).apply(Mlp())
+
+
+def test_another_model_or_world_is_refused_with_the_difference(ranks):
+    ranks(2).run(_refusals)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda d: json.dumps(d)[:-200], "not a whole JSON file"),
+        (lambda d: "[]", "not a plan"),
+        (lambda d: json.dumps(d | {"version": 2}), "version 2"),
+        (lambda d: json.dumps({key: d[key] for key in d if key != "program"}), "'program' is missing"),
+        (lambda d: json.dumps(d | {"step_time": "soon"}), "'soon'"),
+        (lambda d: json.dumps(d | {"mesh": {"tp": 4}}), "cluster of 2"),
+        (lambda d: json.dumps(d | {"placements": d["placements"] | {"up.bias": ["S1"]}}), "up.bias"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_the_cause(tmp_path, damage, message):
+    (tmp_path / "plan.json").write_text(damage(json.loads(VERSION_1.read_text())))
+    with pytest.raises(autosolve.InputError, match=rf"plan\.json.*{message}"):
+        autosolve.Plan.load(tmp_path / "plan.json")
