@@ -7,6 +7,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.backends import cudnn
 
 
 def _precise(values: Tensor) -> torch.dtype:
@@ -56,8 +57,11 @@ def batch_normalise(
 ) -> Tensor:
     if values.is_meta:
         return torch.empty_like(values)
-    operands = (None if t is None else t.to(_precise(values)).contiguous() for t in (weight, bias, mean, variance))
-    return torch.batch_norm(values, *operands, False, 0.0, eps, torch.backends.cudnn.enabled)  # type: ignore[arg-type]
+    scale, shift, *statistics = (
+        None if operand is None else operand.to(_precise(values)).contiguous()
+        for operand in (weight, bias, mean, variance)
+    )
+    return torch.batch_norm(values, scale, shift, statistics[0], statistics[1], False, 0.0, eps, cudnn.enabled)
 
 
 def batch_gradient_sums(gradient: Tensor, values: Tensor, mean: Tensor, variance: Tensor, eps: float) -> Tensor:

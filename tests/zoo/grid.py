@@ -1,7 +1,5 @@
 """What the tests of several families of models share. `example(name, tiny)` gives `(model, args, kwargs)`."""
 
-import os
-
 import pytest
 import torch
 from torch.distributed.tensor import Replicate, Shard
@@ -9,8 +7,8 @@ from torch.distributed.tensor import Replicate, Shard
 import autosolve
 from autosolve import trees
 from autosolve.capture.modules import name_arguments
+from tests.rules.checker import THOROUGH
 
-THOROUGH = os.environ.get("AUTOSOLVE_THOROUGH") == "1"
 MESHES = [(2,), (3,), (2, 2)]
 
 

@@ -102,18 +102,8 @@ def _with_cumulative_average(recorder: Recorder, module: Any, input: Tensor) -> 
 
 
 @replaces(aten.instance_norm.default)
-def _instance_norm(
-    recorder: Recorder,
-    values: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_variance: Tensor | None,
-    use_input_stats: bool,
-    momentum: float,
-    eps: float,
-    cudnn_enabled: bool,
-) -> Any:
+def _instance_norm(recorder: Recorder, values: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    running_mean, running_variance, use_input_stats, momentum, eps, _ = rest
     if not use_input_stats:
         return _normalised(recorder, values, weight, bias, running_mean, running_variance, False, momentum, eps)[0]
     if running_mean is not None and running_variance is not None:
