@@ -1,4 +1,4 @@
-"""Sweeps `copy_efficiency`: the solver's time with and without the reductions, and the chosen plan's cost at the default."""
+"""Sweeps `copy_efficiency`: solver time with and without the reductions, and the plan's cost at the default."""
 
 import argparse
 import time

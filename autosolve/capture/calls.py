@@ -58,7 +58,7 @@ class Call:
     def random(self) -> bool:
         if isinstance(self.target, OpOverload):
             return torch.Tag.nondeterministic_seeded in self.target.tags
-        return bool(self.arguments.get("dropout"))
+        return bool(self.arguments.get("dropout")) and "tape" not in self.arguments
 
     @property
     def is_view(self) -> bool:

@@ -43,14 +43,14 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recorder: Recorder, options: Any, *operands: Any) -> Any:
         result, tape = primitive(recorder, attention.attention, *operands, *options)
-        ctx.recorder, (_, ctx.causal, _, ctx.gradients) = recorder, options
+        ctx.recorder, (*ctx.options, _, ctx.gradients) = recorder, options
         ctx.save_for_backward(*operands, result, tape)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         saved = ctx.saved_tensors
-        gradients = primitive(ctx.recorder, attention.attention_backward, gradient, *saved, ctx.causal, ctx.gradients)
+        gradients = primitive(ctx.recorder, attention.attention_backward, gradient, *saved, *ctx.options, ctx.gradients)
         return None, None, *gradients, *[None] * (4 - len(gradients))
 
 

@@ -152,7 +152,7 @@ def assemble(model: nn.Module, args: Any, kwargs: Any, bench: Workbench, result:
 
 @contextlib.contextmanager
 def planning() -> Iterator[None]:
-    """Hides from the caller's dispatch modes, and rests the collector: it would scan many small objects that all live."""
+    """Hides from the caller's dispatch modes, and rests the collector, which would scan many live objects."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -15,7 +15,7 @@ from autosolve.space.recipes import Recipe
 
 
 def usual_recipes(devices: int, per_machine: int, batch: int, sequence: int) -> Iterator[Recipe]:
-    """Tensor parallelism inside a machine; of the other devices, those that the batch cannot fill split the sequence."""
+    """Tensor parallelism stays inside a machine. Devices that the batch cannot fill split the sequence."""
     for tp in (2**power for power in range(per_machine.bit_length()) if devices % 2**power == 0):
         rest = devices // tp
         dp = max(count for count in range(1, min(rest, batch) + 1) if rest % count == 0)

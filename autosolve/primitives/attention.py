@@ -69,9 +69,11 @@ def attention_backward(
     mask: Tensor | None,
     result: Tensor,
     tape: Any,
+    dropout: float,
     causal: bool,
     gradients: int,
 ) -> tuple[Tensor, ...]:
+    """The tape knows the options; they are here for the rule."""
     operands = [query, key, value] if mask is None else [query, key, value, mask]
     if query.is_meta:
         return tuple(torch.empty_like(operand) for operand in operands[:gradients])

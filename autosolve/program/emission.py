@@ -92,6 +92,9 @@ class _Emitter:
         value, source = operation.results[0], operation.source
         assert value and source
         register = self._register(value.anatomy.factors, layout, source.dtype)
+        if operation.plain:
+            whole = self.program.new_register(math.prod(value.spec.shape) * source.dtype.itemsize)
+            register = self.program.new_register(self.program.registers[register].bytes, whole)
         self.program.ends[operation] = End(register, self.formulation.choices[operation].shardings[pick])
         self._define(value, _Held(register, layout, source.dtype))
 
@@ -109,12 +112,16 @@ class _Emitter:
                 stored_bytes(spec, shape) if spec else 0 for spec, shape in zip(splitting.specs, shapes)
             ]
         count, outputs = len(inputs), []
+        taped, brief = (0, 0) if choices.scratch is None else choices.scratch[pick]
         for result, layout, size in zip(operation.results, layouts[count:], self._sizes[key][count:]):
-            outputs.append(self.program.new_register(size, inputs[0] if splitting.rule.aliases else None))
+            kept = taped if len(outputs) in splitting.rule.tapes else 0
+            outputs.append(self.program.new_register(size + kept, inputs[0] if splitting.rule.aliases else None))
             if result:
                 self._define(result, _Held(outputs[-1], layout, result.spec.dtype))
         inputs += [SEED] * splitting.call.random
-        self.items.append(Compute(tuple(inputs), tuple(outputs), choices.seconds[pick], operation, splitting, strategy))
+        self.items.append(
+            Compute(tuple(inputs), tuple(outputs), choices.seconds[pick], operation, splitting, strategy, int(brief))
+        )
 
     def _end(self, operation: Operation, pick: int, layouts: list[Layout]) -> None:
         (value, view), source = operation.operands[0], operation.source

@@ -33,6 +33,7 @@ class Compute(Instruction):
     operation: Operation
     splitting: Splitting
     strategy: Strategy
+    scratch: int  # bytes that it uses only while it runs
 
 
 @dataclass(eq=False, slots=True)

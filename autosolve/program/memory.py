@@ -2,7 +2,7 @@
 
 import itertools
 
-from autosolve.program.instructions import Program
+from autosolve.program.instructions import Compute, Program
 
 
 class Lifetimes:
@@ -17,11 +17,12 @@ class Lifetimes:
         owners = [self._owner(register) for register in range(len(program.registers))]
         self.born = {r: time for time, one in enumerate(instructions) for r in one.outputs if owners[r] == r}
         self.dies = {owners[r]: time for time, one in enumerate(instructions) for r in (*one.inputs, *one.outputs)}
+        self.scratch = [one.scratch if isinstance(one, Compute) else 0 for one in instructions] + [0]
         self.parts: dict[int, str] = {}
         for operation, (register, _) in program.ends.items():
             kind = operation.source.kind if operation.source else "output"
             if operation.kind == "source":
-                self.born[register] = len(program.forward) if kind == "tangent" else 0
+                self.born[owners[register]] = len(program.forward) if kind == "tangent" else 0
             if kind in ("parameter", "buffer") and operation.kind != "update":
                 self.parts[owners[register]] = "weights" if operation.kind == "source" else "gradients"
             last = len(program.forward) if operation.kind == "update" else self.end - (kind in ("output", "tangent"))
@@ -38,10 +39,10 @@ class Lifetimes:
         for register, time in self.born.items():
             change[time] += self.registers[register].bytes
             change[self.dies[register] + 1] -= self.registers[register].bytes
-        return list(itertools.accumulate(change[:-1]))
+        return [live + scratch for live, scratch in zip(itertools.accumulate(change), self.scratch)]
 
     def parts_at(self, when: int) -> dict[str, int]:
-        found = dict.fromkeys(("weights", "gradients", "optimizer", "activations"), 0)
+        found = {"weights": 0, "gradients": 0, "optimizer": 0, "activations": self.scratch[when]}
         for register, time in self.born.items():
             if time <= when <= self.dies[register]:
                 found[self.parts.get(register, "activations")] += self.registers[register].bytes

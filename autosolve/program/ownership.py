@@ -18,7 +18,7 @@ def settle_ownership(program: Program, costs: CostModel) -> None:
         return register
 
     last_read = {memory_of(r): i for i in instructions if not isinstance(i, Finish) for r in i.inputs}
-    foreign = {end.register for operation, end in program.ends.items() if operation.kind == "source"}
+    foreign = {memory_of(end.register) for operation, end in program.ends.items() if operation.kind == "source"}
     in_flight: dict[Exchange, set[int]] = {}
     for instruction in instructions:
         if isinstance(instruction, Finish):

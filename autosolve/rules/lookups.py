@@ -40,4 +40,7 @@ def softmax_terms(call: Call) -> Rule:
         # Subtract and exponentiate, each reading and writing; then sum, or scale.
         return Stream((5 if len(results) == 3 else 6) * math.prod(sizes.values()) * logits.dtype.itemsize)
 
-    return by_name(call, operands, results, offsets={"first": "v"}, kernel=kernel)
+    def scratch(sizes: Mapping[str, int], on_cpu: bool) -> tuple[int, int]:
+        return 0, math.prod(sizes.values()) * logits.dtype.itemsize * (len(results) == 3)
+
+    return by_name(call, operands, results, offsets={"first": "v"}, kernel=kernel, scratch=scratch)

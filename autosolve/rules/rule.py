@@ -40,6 +40,8 @@ class Rule:
     offsets: Mapping[str, str] = field(default_factory=dict)
     # The work for given sizes of the factors. Without it, operands are read once and results written once.
     kernel: Callable[[Mapping[str, int]], Kernel] | None = None
+    # Bytes beyond operands and results, for given sizes and whether on a CPU: kept in the tape, and used for a moment.
+    scratch: Callable[[Mapping[str, int], bool], tuple[int, int]] | None = None
     # The factor that counts a sample's positions, if the operator knows.
     sequence: str | None = None
     # The results are views of the first operand.

@@ -40,6 +40,7 @@ class Choices:
     splitting: Splitting | None = None
     strategies: Sequence[Strategy] = ()
     shardings: Sequence[Sharding] = ()
+    scratch: Floats | None = None  # for each choice, the bytes kept in the tape and those used for a moment
 
 
 def tensor_type(anatomy: Anatomy, itemsize: int, **properties: object) -> TensorType:
@@ -91,13 +92,17 @@ class Chooser:
         if key not in self._tables:
             self._refuse_too_many(operation, math.prod(map(len, options)))
             strategies = splitting.strategies(options, self.mesh) or [(None,) * len(self.mesh)]
-            kernels = (splitting.kernel(splitting.sizes(strategy, self.mesh)) for strategy in strategies)
+            sizes, scratch = [splitting.sizes(strategy, self.mesh) for strategy in strategies], splitting.rule.scratch
+            kernels = map(splitting.kernel, sizes)
             self._tables[key] = Choices(
                 list(map(strategy_text, strategies)),
                 list(zip(*map(splitting.layouts, strategies))),
                 np.array([self.costs.kernel(kernel) if kernel else 0.0 for kernel in kernels]),
                 splitting,
                 strategies,
+                scratch=np.array([scratch(own, self.costs.device_type == "cpu") for own in sizes], float)
+                if scratch
+                else None,
             )
         return self._tables[key]
 

@@ -89,6 +89,7 @@ class Operation:
     group: int = -1  # operations in the same place of repeated blocks share a group, and so a choice
     block: "Block | None" = None
     key: str = ""  # names the operation alike in every capture of the model
+    plain: bool = False  # an input that every rank holds whole, and takes its shard from
     fallback: bool = False
     recomputed: bool = False
 

@@ -89,6 +89,7 @@ class Formulation:
         counts: Counter[Hashable] = Counter()
         pairs = 0
         for time, operation in enumerate(self.operations):
+            self._add_scratch(operation, time)
             for value in filter(None, operation.results):
                 uses = self.uses.get(value, [])
                 key: Hashable = (
@@ -109,6 +110,14 @@ class Formulation:
             self._edges += [Edge(first, second, counts[key] * table) for first, second, table in journey.edges]
             for variable, seconds in journey.seconds:
                 self._seconds[variable] += counts[key] * seconds
+
+    def _add_scratch(self, operation: Operation, time: int) -> None:
+        choices, variable = self.choices[operation], self.variable[operation]
+        if choices.scratch is not None and operation.rule:
+            tapes = filter(None, (operation.results[index] for index in operation.rule.tapes))
+            last = max((when for tape in tapes for when, _, _ in self.uses.get(tape, ())), default=time)
+            for column, end in enumerate((last, time)):
+                self._live((variable, "scratch", column), variable, choices.scratch[:, column], time, end + 1)
 
     def _add_life(self, value: Value, made: int, uses: list[tuple[int, Operation, int]]) -> None:
         loads = self.journeys[value].loads
@@ -145,8 +154,13 @@ class Formulation:
             if optimizer and operation in self.trained:
                 on_gpu = self.chooser.costs.device_type != "cpu"
                 spans += [(0, step + 1)] * optimizer.states + [(step, step + 1)] * optimizer.temporaries * on_gpu
+            counts = (
+                np.full(len(choices.texts), math.prod(operation.tensor.spec.shape))
+                if operation.plain
+                else elements[choices]
+            )
             for span in spans:
-                self._live((variable, choices, dtype), variable, elements[choices] * dtype.itemsize, *span)
+                self._live((variable, choices, dtype), variable, counts * float(dtype.itemsize), *span)
 
     def _elements(self, end: Operation, choices: Sequence[Layout]) -> Floats:
         anatomy = next(filter(None, anatomies_of(end)))

@@ -105,6 +105,7 @@ class _Lowering:
             pins = {"parameter": self.ends.parameters, "input": self.ends.inputs}.get(source.kind)
             pin = self.ends.whole if pins is None else pins.get(source.name)
             operation = Operation("source", scope, self.backward, [], source=source, label=source.name, pin=pin)
+            operation.plain = source.kind == "input" and source.name not in self.ends.spread_inputs
             if source.kind == "tangent":
                 operation.leader = self.outputs[source.name]
             self.values[source.node] = Value(source.node.meta["spec"], operation, 0)
@@ -136,7 +137,7 @@ class _Lowering:
         entry = self._enter(source, _ROOT)
         operands = [self._operand(node, entry.scope)]
         operation = self._add(Operation(kind, entry.scope, self.backward, operands, source=source, label=source.name))
-        if source.kind == "input" and source.name not in self.ends.spread_inputs:
+        if entry.plain:
             operation.pin = self.ends.whole
         else:
             operation.leader = entry
