@@ -101,6 +101,12 @@ def _masked_select(recorder: Recorder, values: torch.Tensor, mask: torch.Tensor)
     return _index(recorder, values, [mask])
 
 
+@rewrites(aten._nested_tensor_from_mask_left_aligned.default)
+def _may_nest(recorder: Recorder, values: torch.Tensor, mask: torch.Tensor) -> bool:
+    """`nn.TransformerEncoder` asks this in evaluation, and on a no takes the path that serves every mask."""
+    return False
+
+
 @rewrites(aten.tril.default)
 def _lower(recorder: Recorder, values: torch.Tensor, diagonal: int = 0) -> Any:
     return recorder.record(indexing.triangle, values, False, diagonal)

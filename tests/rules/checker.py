@@ -15,7 +15,7 @@ from autosolve.space.blocks import group_operations
 from autosolve.space.choices import anatomies_of
 from autosolve.space.factors import infer_factors
 from autosolve.space.lowering import Ends, lower
-from autosolve.space.strategies import Splitting, strategy_text
+from autosolve.space.strategies import Splitting, Through, strategy_text
 
 CPU = torch.device("cpu")
 # With 3 and 4 parts, small sizes give uneven and empty shards; (2, 2) nests cuts and mixes them with partial sums.
@@ -100,7 +100,7 @@ def _region(factors, layout, mesh, at):
 def _shard(tensor, factors, layout, mesh, at):
     """Partial sums are the value and noise that cancels, so that an operator that is not linear is found out."""
     for axis in axes_of(layout, P):
-        noise = torch.arange(tensor.numel()).reshape(tensor.shape).to(tensor.dtype).add(1).sin()
+        noise = torch.arange(1.0, tensor.numel() + 1).reshape(tensor.shape).sin().mul(2).to(tensor.dtype)
         tensor = tensor - (mesh[axis] - 1) * noise if at[axis] == mesh[axis] - 1 else noise
     sizes, region = _region(factors, layout, mesh, at)
     return tensor.reshape(sizes)[region].reshape(local_shape(factors, layout, mesh, at))
@@ -153,6 +153,9 @@ def _check_strategies(operation, operands, results, meshes, tolerance, tapes):
                 if spec and index not in operation.rule.tapes:
                     own = {at: piece[index] for at, piece in pieces.items()}
                     for total in _assembled(own, expected, factors[count + index], layouts[count + index], mesh):
+                        if any(isinstance(option, Through) for option in strategy):
+                            # Partial sums that are each infinite add up to NaN.
+                            total = torch.where(expected.isinf() & total.isnan(), expected, total)
                         if not is_random:
                             _assert_close(total, expected, tolerance, f"result {index} of {what}")
 

@@ -11,7 +11,7 @@ from autosolve.space.choices import anatomies_of
 from autosolve.space.factors import infer_factors
 from autosolve.space.lowering import Ends, lower
 from autosolve.space.strategies import Splitting
-from tests.parity import check_model
+from tests.parity import check_model, random_plan
 from tests.rules.checker import THOROUGH
 
 MESHES = [(2,), (3,), (2, 2)]
@@ -125,6 +125,19 @@ def grid():
 @pytest.mark.parametrize(("name", "mesh", "seeds"), list(grid()))
 def test_solved_and_random_plans_match_one_process(ranks, name, mesh, seeds):
     ranks(torch.Size(mesh).numel()).run(check_model, partial(example, name), mesh, seeds, FLOAT32, gap=0.05)
+
+
+def evaluate_translator():
+    torch.manual_seed(0)
+    model, args, kwargs = example("nn.Transformer")
+    with torch.no_grad():
+        expected = model.eval()(*args, **kwargs)["loss"]
+        random_plan(model, args, kwargs, (2,), 0, optimizer=None).apply(model)
+        torch.testing.assert_close(model(*args, **kwargs)["loss"], expected)
+
+
+def test_nn_transformer_evaluates_a_padded_batch(ranks):
+    ranks(2).run(evaluate_translator)
 
 
 def keeps_the_batch_split(operation):
