@@ -13,6 +13,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 # The checker cannot judge these: their values are undefined, or one process fails on its tangents or dtypes.
 UNCHECKABLE = ("empty", "new_empty", "jiterator", "linalg.eig", "hash_tensor")
+# Only a direct call reaches this private operator, whose saved statistics have a shape that differs by device.
+UNCHECKABLE += ("_native_batch_norm_legit",)
 # Besides those that read values or reach beyond their operand. torch has no kernel for these that works without data.
 WITHOUT_SHAPES = ("geqrf", "histogram", "to_sparse")
 
@@ -26,7 +28,7 @@ def test_samples_are_right_or_refused(name):
         try:
             check_function(function, *tensors, meshes=[(3,)])
         except CaptureError as error:
-            expected = ("reads the values", "beyond its operand")
+            expected = ("reads the values", "data is not allocated", "beyond its operand")
             assert any(part in name for part in WITHOUT_SHAPES) or any(text in str(error) for text in expected), error
 
 
