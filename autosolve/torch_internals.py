@@ -31,6 +31,18 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+def global_module_hooks() -> list[int]:
+    module = torch.nn.modules.module
+    return [*module._global_forward_hooks, *module._global_forward_pre_hooks, *module._global_backward_hooks]
+
+
+def copy_hooks(source: Any, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Counts in-place changes."""
     return 0 if tensor.is_inference() else tensor._version

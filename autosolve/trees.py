@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import logging
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
 from typing import Any
@@ -10,7 +11,10 @@ from typing import Any
 import torch
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum, range, slice)
-_CLOSED = (*PLAIN, type, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module)
+_CLOSED = (*PLAIN, type, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module, logging.Logger)
+_CONTAINERS = (tuple, list, Mapping, set, frozenset)
+# Of the entries of one container, and of the containers in one key: a key is made in every step.
+MAX_DESCRIBED = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +31,12 @@ def _children(value: Any) -> Iterable[tuple[Any, Any]]:
         return zip(getattr(value, "_fields", range(len(value))), value)
     if isinstance(value, Mapping):
         return value.items()
-    if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
-        return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    return getattr(value, "__dict__", {}).items()
+    return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name)) for name in _slots(value))]
+
+
+def _slots(value: Any) -> list[str]:
+    descriptors = (item for cls in type(value).__mro__ if "__slots__" in vars(cls) for item in vars(cls).items())
+    return [name for name, one in descriptors if isinstance(one, types.MemberDescriptorType) and hasattr(value, name)]
 
 
 def _with_children(value: Any, children: dict[Any, Any], changed: list[Any]) -> Any:
@@ -87,25 +94,28 @@ def fill(template: Any, tensors: Mapping[str, Any]) -> Any:
     return map_leaves(template, lambda _, hole: tensors[hole.name], leaf=Hole)
 
 
-def describe(value: Any, tensor_key: Callable[[torch.Tensor], Hashable], depth: int = 8) -> Any:
-    """A key that differs when anything in `value` does, to `depth` levels. Opaque objects count by identity."""
+def describe(value: Any, tensor_key: Callable[[torch.Tensor], Hashable], seen: dict[int, Any] | None = None) -> Any:
+    """A key that differs when anything in `value` does. Opaque and huge objects count by identity."""
     if isinstance(value, PLAIN):
         # The type tells 1 from True, and the text makes NaN equal to itself.
         return type(value), repr(value) if isinstance(value, float | slice) else value
     if isinstance(value, torch.Tensor):
         return tensor_key(value)
-    if isinstance(value, set | frozenset):
-        return frozenset(value)
     if isinstance(value, types.MethodType):
         return value
+    if isinstance(value, _CLOSED) or (isinstance(value, _CONTAINERS) and len(value) > MAX_DESCRIBED):
+        return _Identity(value)
+    if isinstance(value, set | frozenset):
+        return frozenset(value)
     if hasattr(value, "__array_interface__"):
         return value.shape, value.tobytes()
-    structured = isinstance(value, tuple | list | Mapping) or hasattr(value, "__dict__")
-    if isinstance(value, _CLOSED) or not (structured or dataclasses.is_dataclass(value)):
+    seen = {} if seen is None else seen
+    if id(value) in seen:
+        return seen[id(value)][0]
+    if len(seen) > MAX_DESCRIBED or not (isinstance(value, _CONTAINERS) or hasattr(value, "__dict__") or _slots(value)):
         return _Identity(value)
-    if depth == 0:
-        return type(value)
-    return type(value), tuple((key, describe(child, tensor_key, depth - 1)) for key, child in _children(value))
+    seen[id(value)] = len(seen), value
+    return type(value), tuple((key, describe(child, tensor_key, seen)) for key, child in _children(value))
 
 
 class _Identity:

@@ -45,11 +45,13 @@ class ModuleOutput:
 class JointGraph:
     graph: fx.Graph
     sources: list[Source]
+    inputs: dict[str, str]  # for each input, the name of its source: one tensor may be passed twice
     template: Any  # the model's output, with a hole for each tensor
     outputs: dict[str, fx.Node]
     loss: str | None  # the output that alone is differentiated
     gradients: dict[Source, fx.Node]
     updates: dict[Source, fx.Node]  # what forward leaves in the sources that it changes
+    rebound: set[Source]  # those of them that it assigns anew, and so does not overwrite
     module_outputs: list[ModuleOutput]
     differentiable: set[str]  # the outputs that would require a gradient in the plain model
     functions: dict[str, list[str]]  # by module, the torch functions that its own code called

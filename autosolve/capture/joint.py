@@ -15,6 +15,7 @@ from autosolve.capture.reads import DataRead
 from autosolve.capture.recorder import Recorder
 from autosolve.capture.rewrites import REWRITES
 from autosolve.capture.sandbox import active_autocast, recording
+from autosolve.capture.state import SideEffects
 from autosolve.errors import AutosolveError, CaptureError
 
 _NOT_USER_CODE = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -63,6 +64,11 @@ class _Capture:
         except AutosolveError:
             raise
         except Exception as error:
+            if "leaf Variable that requires grad" in str(error):
+                raise CaptureError(
+                    "The model changes in place an input or a parameter that requires a gradient. Use the form that "
+                    f"returns a new tensor (inplace=False).\n{self._where(error)}"
+                ) from None
             raise CaptureError(
                 f"The model failed on the example inputs: {type(error).__name__}: {error}\n{self._where(error)}\n"
                 "Check that the plain model runs on them. A custom operator needs a fake kernel (register_fake)."
@@ -103,13 +109,16 @@ class _Capture:
                 by_identity[id(tensor)] = recorder.sources[-1]
             holder[key] = self.stand_ins[by_identity[id(tensor)]]
             places.append((by_identity[id(tensor)], holder, key))
-        # Modules also keep their own tensors in lists, as nn.LSTM does.
         modules.substitute_in_lists(self.model, {key: self.stand_ins[source] for key, source in by_identity.items()})
-        arguments = trees.map_leaves(named, lambda name, tensor: self._stand_in("input", name, tensor))
+        inputs = trees.tensors_in(named)
+        first_names = modules.shared_inputs(inputs)
+        stand_ins = {name: self._stand_in("input", name, inputs[name]) for name in dict.fromkeys(first_names.values())}
+        arguments = trees.map_leaves(named, lambda name, _: stand_ins[first_names[name]])
+        side_effects = SideEffects(self.model)
         layers.substitute_forwards(self.model, recorder)
         module_outputs = modules.track_scopes(self.model, recorder)
 
-        given = {id(tensor) for tensor in trees.tensors_in(arguments).values()}
+        given = set(map(id, stand_ins.values()))
         values = list(arguments.items())
         recorder.functions.clear()
         with torch.autocast("cpu", dtype=autocast or torch.bfloat16, enabled=autocast is not None):
@@ -124,8 +133,12 @@ class _Capture:
             result = trees.map_leaves(result, lambda _, t: t.to(self.precision.output) if t.is_floating_point() else t)
 
         tensors = trees.tensors_in(result, "output")
-        outputs = {name: recorder.traced(tensor).node for name, tensor in tensors.items()}
-        updates = self._updates(places)
+        outputs = {name: self._output(tensor) for name, tensor in tensors.items()}
+        assigned = self._assigned(places)
+        updates = self._updates(self.stand_ins | assigned)
+        # An assigned tensor is carried over to the next step, but not its gradient.
+        kept = [*self.stand_ins.values(), *(tensor for tensor in assigned.values() if not tensor.requires_grad)]
+        side_effects.report(set(map(id, kept)))
         loss = "output.loss" if "output.loss" in tensors else None
         differentiable = {name for name, tensor in tensors.items() if tensor.requires_grad and self.training}
         roots = {name: tensor for name, tensor in tensors.items() if name in differentiable and loss in (None, name)}
@@ -136,18 +149,28 @@ class _Capture:
         return JointGraph(
             recorder.graph,
             recorder.sources,
+            first_names,
             template,
             outputs,
             loss,
             gradients,
             updates,
+            set(assigned),
             module_outputs,
             differentiable,
             functions,
         )
 
-    def _updates(self, places: list[tuple[Source, dict[str, Any], str]]) -> dict[Source, fx.Node]:
-        final = dict(self.stand_ins)
+    def _output(self, tensor: torch.Tensor) -> fx.Node:
+        """The caller may change an output in place, so a copy that the model asked for is really made."""
+        traced = self.recorder.traced(tensor)
+        node: fx.Node = (
+            self.recorder.record(torch.ops.aten.clone.default, traced) if traced.is_unmade_copy else traced
+        ).node
+        return node
+
+    def _assigned(self, places: list[tuple[Source, dict[str, Any], str]]) -> dict[Source, torch.Tensor]:
+        final = {}
         for source, holder, key in places:
             assigned = holder.get(key)
             if assigned is self.stand_ins[source] or source.kind != "buffer":
@@ -160,6 +183,9 @@ class _Capture:
                     f'Forward replaces the buffer "{source.name}" with one of another shape or dtype. '
                     "Give the buffer its final shape before planning."
                 )
+        return final
+
+    def _updates(self, final: dict[Source, torch.Tensor]) -> dict[Source, fx.Node]:
         updates = {}
         for source, tensor in final.items():
             node = self.recorder.traced(tensor).node

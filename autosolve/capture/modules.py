@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,9 +17,6 @@ from autosolve.errors import InputError
 CALL_OVERRIDE = "_compiled_call_impl"
 RUNNER = "_autosolve_runner"
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_OVERRIDE, RUNNER}
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-
 
 def held_tensors(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Each parameter, buffer and tensor attribute: its name, and the dictionary and key that hold it."""
@@ -31,34 +28,19 @@ def held_tensors(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
 
 
 def substitute_in_lists(model: nn.Module, stand_ins: dict[int, torch.Tensor]) -> None:
+    """Modules also keep their own tensors in lists, as nn.LSTM does, and in dictionaries."""
     for module in model.modules():
         for name, value in vars(module).items():
             if type(value) in (list, tuple) and any(id(item) in stand_ins for item in value):
                 vars(module)[name] = type(value)(stand_ins.get(id(item), item) for item in value)
+            elif type(value) is dict and any(id(item) in stand_ins for item in value.values()):
+                value.update({key: stand_ins.get(id(item), item) for key, item in value.items()})
 
 
-def state_key(model: nn.Module) -> Hashable:
-    """Differs when anything about the module has changed that could change its graph."""
-
-    def tensor_key(tensor: torch.Tensor | None) -> Hashable:
-        return None if tensor is None else (tensor.shape, tensor.dtype, tensor.requires_grad)
-
-    # Hugging Face modules all hold the same large configuration.
-    described: dict[int, Hashable] = {}
-    key: list[Any] = []
-    for module in model.modules():
-        state = vars(module)
-        key += [type(module), *state["_modules"]]
-        for name, value in state.items():
-            if name not in _BOOKKEEPING:
-                if id(value) not in described:
-                    described[id(value)] = trees.describe(value, id, depth=3)
-                key += [name, tensor_key(value) if isinstance(value, torch.Tensor) else described[id(value)]]
-        for name in ("_parameters", "_buffers"):
-            key += map(tensor_key, state[name].values())
-        for name in _HOOKS:
-            key += state[name]
-    return tuple(key)
+def shared_inputs(inputs: dict[str, torch.Tensor]) -> dict[str, str]:
+    """Each input's first name. Token ids are often passed as labels too, and may then be placed apart."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(one), name) if one.is_floating_point() else name for name, one in inputs.items()}
 
 
 def original_forward(model: nn.Module) -> Callable[..., Any]:

@@ -36,6 +36,7 @@ class Traced(torch.Tensor):
 
     node: fx.Node
     spec: TensorSpec
+    is_unmade_copy = False
     __torch_function__ = torch_internals.disabled_torch_function
 
     @staticmethod

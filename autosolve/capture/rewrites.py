@@ -49,7 +49,9 @@ def _literal(recorder: Recorder, tensor: torch.Tensor) -> Traced:
 def _clone(recorder: Recorder, tensor: torch.Tensor, memory_format: Any = None) -> Any:
     # Nothing is changed in place any more, so a copy matters only if it changes the strides.
     if tensor.is_contiguous() and memory_format in (None, torch.preserve_format, torch.contiguous_format):
-        return _same(recorder, tensor)
+        copy = _same(recorder, tensor)
+        copy.is_unmade_copy = True
+        return copy
     return NotImplemented
 
 

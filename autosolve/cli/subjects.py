@@ -16,7 +16,7 @@ from torch import nn
 
 from autosolve.cli import hugging_face
 from autosolve.errors import AutosolveError, InputError
-from autosolve.models import PRESETS, Decoder, preset
+from autosolve.models import PRESETS, RESNETS, Decoder, WideResNet, preset
 
 DEFAULT_SEQ = 1024
 MAX_LAYERS = 4096
@@ -61,8 +61,10 @@ class Subject:
             with torch.device(device):
                 ids = torch.randint(config.vocab, (batch, seq))
                 return Example(Decoder(config), (ids,), {"labels": ids})
+        if self.name.lower() in RESNETS:
+            return self._resnet(batch, device)
         # The hub has no models without an owner, bar a few old ones, so such a name is probably a slip.
-        nearest = [] if "/" in self.name else get_close_matches(self.name.lower(), PRESETS, cutoff=0.85)
+        nearest = [] if "/" in self.name else get_close_matches(self.name.lower(), [*PRESETS, *RESNETS], cutoff=0.85)
         if nearest and not Path(self.name).exists():
             raise InputError(
                 f"There is no built-in model {self.name!r}. Try {', '.join(nearest)}, or a Hugging Face name with "
@@ -70,6 +72,15 @@ class Subject:
             )
         model, kwargs = hugging_face.build(self.name, self.changes, batch, self.seq, DEFAULT_SEQ, device)
         return Example(model, (), kwargs)
+
+    def _resnet(self, batch: int, device: str) -> Example:
+        config = RESNETS[self.name.lower()]
+        if unknown := self.changes.keys() - vars(config).keys():
+            raise InputError(f"{self.name} has no field {min(unknown)!r}. It has {', '.join(vars(config))}.")
+        config = replace(config, **self.changes)
+        with torch.device(device):
+            images, labels = torch.randn(batch, 3, config.image, config.image), torch.randint(config.classes, (batch,))
+            return Example(WideResNet(config), (images,), {"labels": labels})
 
     def _from_function(self) -> Example:
         file, _, name = self.name.rpartition(".py")

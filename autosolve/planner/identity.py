@@ -43,7 +43,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 def identify(model: nn.Module, args: Any, kwargs: Any, graph: JointGraph, training: bool) -> Identity:
     try:
-        example = _encode([list(args), dict(kwargs)])
+        example = _encode([list(args), dict(kwargs)], {})
     except TypeError:
         example = None
     evaluating = [path for path, module in model.named_modules() if not module.training]
@@ -61,7 +61,7 @@ def check_same_model(identity: Identity, model: nn.Module, precision: Precision)
         return
     with _as_planned(identity, model), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        args, kwargs = decode(identity.example)
+        args, kwargs = decode(identity.example, {})
         functions = _functions(capture(model, args, kwargs, precision, identity.training))
     for path in identity.functions | functions:
         planned, found = (side.get(path, "").split() for side in (identity.functions, functions))
@@ -111,9 +111,16 @@ def _without_cuda_autocast() -> contextlib.AbstractContextManager[Any]:
     return torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled("cuda") else contextlib.nullcontext()
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: Any, numbers: dict[int, int]) -> Any:
     if isinstance(value, torch.Tensor):
-        return {"tensor": [list(value.shape), dtype_name(value.dtype), value.requires_grad]}
+        return {
+            "tensor": [
+                list(value.shape),
+                dtype_name(value.dtype),
+                value.requires_grad,
+                numbers.setdefault(id(value), len(numbers)),
+            ]
+        }
     if isinstance(value, torch.dtype):
         return {"dtype": dtype_name(value)}
     if type(value) is float:
@@ -121,26 +128,29 @@ def _encode(value: Any) -> Any:
     if type(value) in (type(None), bool, int, str):
         return value
     if type(value) is dict:
-        return {"dict": [[_encode(key), _encode(item)] for key, item in value.items()]}
+        return {"dict": [[_encode(key, numbers), _encode(item, numbers)] for key, item in value.items()]}
     if type(value) in (list, tuple):
-        return {type(value).__name__: list(map(_encode, value))}
+        return {type(value).__name__: [_encode(item, numbers) for item in value]}
     raise TypeError(type(value))
 
 
-def decode(data: Any) -> Any:
-    """The example's arguments, with meta tensors."""
+def decode(data: Any, tensors: dict[int, torch.Tensor]) -> Any:
+    """The example's arguments, with meta tensors. A tensor that was passed twice has one number."""
     if not isinstance(data, dict):
         return data
     ((kind, content),) = data.items()
     match kind:
         case "tensor":
-            return torch.empty(content[0], dtype=dtype_named(content[1]), device="meta", requires_grad=content[2])
+            shape, dtype, requires_grad, number = content
+            return tensors.setdefault(
+                number, torch.empty(shape, dtype=dtype_named(dtype), device="meta", requires_grad=requires_grad)
+            )
         case "dtype":
             return dtype_named(content)
         case "float":
             return float(content)
         case "dict":
-            return {decode(key): decode(item) for key, item in content}
+            return {decode(key, tensors): decode(item, tensors) for key, item in content}
         case "list" | "tuple":
-            return (list if kind == "list" else tuple)(map(decode, content))
+            return (list if kind == "list" else tuple)(decode(item, tensors) for item in content)
     raise ValueError(f"{kind!r} is no kind of argument")

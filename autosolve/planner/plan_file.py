@@ -109,7 +109,7 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
     if unknown := set(program["recomputed"].values()).difference(MODES):
         raise ValueError(f"{unknown.pop()!r} is no way to recompute")
     identity = Identity(**document["model"])
-    decode(identity.example)
+    decode(identity.example, {})
     for names in (identity.classes, identity.parameters, identity.functions):
         _mapping(str, names)
     precision = program["precision"]

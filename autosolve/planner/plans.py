@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from autosolve.capture.modules import RUNNER
+from autosolve.capture.modules import RUNNER, held_tensors, substitute_in_lists
 from autosolve.errors import InputError
 from autosolve.planner import plan_file
 from autosolve.planner.identity import Identity, check_same_model
@@ -45,7 +45,9 @@ class Plan(Facts):
         if len(set(world.gather(blueprint.digest()))) > 1:
             raise InputError("The ranks hold different plans. Load the same file on all, or use autosolve.parallelize.")
         job = world.join(blueprint.axes, mesh)
+        before = [(holder, key, holder[key]) for _, holder, key in held_tensors(model)]
         distribute(model, job, {name: to_placements(own) for name, own in blueprint.parameters.items()}, weights)
+        substitute_in_lists(model, {id(tensor): holder[key] for holder, key, tensor in before})
         Runner(model, job, blueprint, self).install()
         return model
 

@@ -93,11 +93,12 @@ def _shardings(bench: Workbench, candidate: Candidate) -> dict[str, Sharding]:
         name: by_kind["anchor"].get(name, own) if name in bench.ends.outputs else own
         for name, own in by_kind["output"].items()
     }
+    inputs = {alias: by_kind["input"][name] for alias, name in bench.graph.inputs.items()}
     parameters = {alias: by_kind["parameter"][name] for alias, name in bench.aliases.items()}
     return (
         parameters
         | by_kind["buffer"]
-        | {name: own for name, own in (by_kind["input"] | outputs).items() if name not in parameters}
+        | {name: own for name, own in (inputs | outputs).items() if name not in parameters}
     )
 
 

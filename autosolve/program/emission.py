@@ -1,8 +1,10 @@
 """Writes out a solution: each operation on its shards, and the redistributions that the solver priced."""
 
+import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 
@@ -178,7 +180,11 @@ class _Emitter:
     def _keep_after(self, value: Value, time: int) -> None:
         """Once forward is done with a value, brings it to the layout in which it waits for backward."""
         uses = self.formulation.uses.get(value)
-        if not uses or not uses[-1][1].backward or any(t > time and not user.backward for t, user, _ in uses):
+        if (
+            not uses
+            or not uses[-1][1].backward
+            or not uses[bisect.bisect_right(uses, time, key=itemgetter(0))][1].backward
+        ):
             return
         stop = self.formulation.journeys[value].stops.get("kept")
         made, layout = self.made[value], self._stop(value, "kept")

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autosolve.capture import JointGraph
-from autosolve.errors import AutosolveError
+from autosolve.errors import AutosolveError, InputError
 from autosolve.program.instructions import SEED
 from autosolve.runtime.executable import Executable, Segment, run
 from autosolve.runtime.shards import as_dtensor, region_of
@@ -30,6 +30,7 @@ class Boundary:
     def __init__(self, executable: Executable, graph: JointGraph, whole_outputs: set[str]) -> None:
         self.executable, self.whole_outputs = executable, whole_outputs
         self.loss, self.differentiable, self.template = graph.loss, graph.differentiable, graph.template
+        self.rebound = graph.rebound
         self.ends = executable.program.ends
         self.placements = {operation: to_placements(end.sharding) for operation, end in self.ends.items()}
         self.by_kind: dict[str, list[Operation]] = {
@@ -42,6 +43,9 @@ class Boundary:
         for operation in self.ends:
             is_tangent = operation.source is not None and operation.source.kind == "tangent"
             self.by_kind["tangent" if is_tangent else operation.kind].append(operation)
+        # Copying a literal to a GPU in every step would make the host wait.
+        literals = (op.source for op in self.by_kind["source"] if op.source and "value" in op.source.node.meta)
+        self.literals = {source: source.node.meta["value"].to(executable.world.device) for source in literals}
         self.changed = {operation.source for operation in self.by_kind["update"]}
 
 
@@ -52,6 +56,11 @@ def _as_captured(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _overlap(local: Tensor, other: Tensor) -> bool:
+    other = local_of(other) if isinstance(other, DTensor) else other
+    return bool(local.numel()) and local.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+
+
 class Step:
     """Owns the values that one forward saves, and frees them as its backward goes."""
 
@@ -60,12 +69,15 @@ class Step:
         self.tensors = tensors
         self.registers: list[Any] = [None] * len(self.executable.program.registers)
         self.watched: list[tuple[str, Tensor, int]] = []
+        self.assigned: dict[int, Tensor] = {}  # by the id of the buffer that forward has replaced
         self.differentiated: set[str] | None = None
 
     def tensor_of(self, operation: Operation) -> Tensor:
         source = operation.source
         assert source is not None
-        return self.tensors[source.kind, source.name] if source.constant is None else source.constant
+        if source.constant is None:
+            return self.tensors[source.kind, source.name]
+        return self.boundary.literals.get(source, source.constant)
 
     def forward(self) -> dict[str, Tensor]:
         boundary, registers = self.boundary, self.registers
@@ -76,8 +88,7 @@ class Step:
                 self._load(operation)
             run(self.executable.forward, registers)
             for operation in boundary.by_kind["update"]:
-                target = self.tensor_of(operation)
-                (local_of(target) if isinstance(target, DTensor) else target).copy_(self._take(operation))
+                self._update(operation)
             outputs = {operation.label: self._output(operation) for operation in boundary.by_kind["output"]}
         if not self.executable.segments:
             return outputs
@@ -102,6 +113,24 @@ class Step:
         elif operation.is_parameter and register in self.executable.read_in_backward:
             self.watched.append((f'"{operation.label}"', tensor, version_of(tensor)))
         self.registers[register] = local
+
+    def _update(self, end: Operation) -> None:
+        target = self.tensor_of(end)
+        if end.source in self.boundary.rebound:
+            self.assigned[id(target)] = self._take(end)
+            return
+        local = local_of(target) if isinstance(target, DTensor) else target
+        for (kind, name), other in self.tensors.items() if end.source and end.source.kind == "input" else ():
+            if (
+                kind == "input"
+                and name != end.label
+                and (other is not target or not other.is_floating_point())
+                and _overlap(local, other)
+            ):
+                raise InputError(
+                    f'The model changes its input "{end.label}" in place, and "{name}" shares its memory. Pass a clone.'
+                )
+        local.copy_(self._take(end))
 
     def _take(self, end: Operation) -> Tensor:
         register = self.boundary.ends[end].register
@@ -152,7 +181,7 @@ class Step:
 
     def resume(self, segment: Segment) -> list[Tensor | None]:
         with _as_captured(self.world.device):
-            run(segment.actions, self.registers)
+            run(self.executable.actions_for(segment, self.differentiated or set()), self.registers)
             gradients = [self._gradient(operation) for operation in segment.gradients]
         if segment is self.executable.segments[-1]:
             self.registers, self.tensors = [], {}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autosolve import trees
 from autosolve.program.instructions import (
     Cast,
     Compute,
@@ -34,6 +35,7 @@ class Action(NamedTuple):
     outputs: tuple[int, ...]
     returns_many: bool
     frees: list[int]
+    origins: set[str]  # in backward, the outputs whose gradients reach it
 
 
 class Segment(NamedTuple):
@@ -44,7 +46,7 @@ class Segment(NamedTuple):
 
 
 def run(actions: Sequence[Action], registers: list[Any]) -> None:
-    for function, inputs, outputs, returns_many, frees in actions:
+    for function, inputs, outputs, returns_many, frees, _ in actions:
         if returns_many:
             for register, result in zip(outputs, function(*[registers[register] for register in inputs])):
                 registers[register] = result
@@ -63,7 +65,9 @@ class Executable:
         self._functions: dict[Hashable, Callable[..., Any]] = {}
         self._waits: dict[Exchange, Callable[..., Any]] = {}
         instructions = [*program.forward, *program.backward]
-        actions = [Action(self._bind(one), one.inputs, one.outputs, _returns_many(one), []) for one in instructions]
+        actions = [
+            Action(self._bind(one), one.inputs, one.outputs, _returns_many(one), [], set()) for one in instructions
+        ]
         last_use = {register: action for action in actions for register in (*action.inputs, *action.outputs)}
         for operation, end in program.ends.items():
             if operation.kind != "source":
@@ -74,7 +78,19 @@ class Executable:
         self.segments = self._segments(actions[len(program.forward) :])
         self.is_random = any(isinstance(one, Compute) and one.splitting.call.random for one in instructions)
         self.read_in_backward = {register for one in program.backward for register in one.inputs}
-        self.tangents_of = self._tangents_of()
+        self._tangents = {end.label for end in program.ends if end.source and end.source.kind == "tangent"}
+        self.tangents_of = self._tangents_of(actions[len(program.forward) :])
+
+    def actions_for(self, segment: Segment, differentiated: set[str]) -> list[Action]:
+        """What follows only from outputs without a gradient is zero, even where zero times a slope is not."""
+        if differentiated >= self._tangents:
+            return segment.actions
+        return [
+            action._replace(function=partial(_zeroed, action.function))
+            if action.origins and action.origins.isdisjoint(differentiated)
+            else action
+            for action in segment.actions
+        ]
 
     def _bind(self, instruction: Instruction) -> Callable[..., Any]:
         mesh, at, device = self.world.shape, self.world.coordinate, self.world.device
@@ -115,12 +131,12 @@ class Executable:
                 size += registers[instruction.outputs[0]].bytes
         return segments if backward else []
 
-    def _tangents_of(self) -> dict[Operation, frozenset[str]]:
+    def _tangents_of(self, actions: list[Action]) -> dict[Operation, frozenset[str]]:
         """For each gradient, the outputs that it comes from. If none of them is differentiated, it is `None`."""
         ends = self.program.ends
         origins = {ends[op].register: frozenset([op.label]) for op in ends if op.source and op.source.kind == "tangent"}
         nothing = frozenset[str]()
-        for instruction in self.program.backward:
+        for instruction, action in zip(self.program.backward, actions):
             if isinstance(instruction, Finish):
                 origins.update(
                     (piece.output, origins.get(piece.input, nothing)) for piece in instruction.exchange.pieces
@@ -128,7 +144,12 @@ class Executable:
             else:
                 found = nothing.union(*[origins.get(register, nothing) for register in instruction.inputs])
                 origins.update(dict.fromkeys(instruction.outputs, found))
+                action.origins.update(found if isinstance(instruction, Compute) else ())
         return {operation: origins[end.register] for operation, end in ends.items() if operation.kind == "gradient"}
+
+
+def _zeroed(function: Callable[..., Any], *operands: Any) -> Any:
+    return trees.map_leaves(function(*operands), lambda _, result: torch.zeros_like(result))
 
 
 def _returns_many(instruction: Instruction) -> bool:

@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from autosolve import trees
 from autosolve.capture import capture
-from autosolve.capture.modules import CALL_OVERRIDE, RUNNER, held_tensors, name_arguments, state_key
+from autosolve.capture.modules import CALL_OVERRIDE, RUNNER, held_tensors, name_arguments, shared_inputs
 from autosolve.capture.sandbox import active_autocast
+from autosolve.capture.state import state_key
 from autosolve.errors import AutosolveError, InputError
 from autosolve.layout.layouts import Sharding
 from autosolve.program.blueprint import Adaptation, Blueprint, router_for
@@ -75,17 +76,19 @@ class Runner:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = trees.map_leaves(name_arguments(self.model, args, kwargs), self._admit)
         inputs = trees.tensors_in(named)
+        training = torch.is_grad_enabled()
         key = (
             trees.describe(named, _tensor_key),
             len(args),
-            torch.is_grad_enabled(),
+            tuple(shared_inputs(inputs).values()),
+            training,
             active_autocast(),
             state_key(self.model),
         )
         entry = self._programs.get(key)
         if entry is None:
             with without_dispatch_modes(), torch.inference_mode(False):
-                entry = self._programs[key] = self._compile(args, kwargs, inputs, training=key[2])
+                entry = self._programs[key] = self._compile(args, kwargs, inputs, training)
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.popitem(last=False)
         else:
@@ -93,7 +96,11 @@ class Runner:
         boundary, places = entry
         tensors = {("input", name): tensor for name, tensor in inputs.items()}
         tensors.update((source, holder[attribute]) for source, holder, attribute in places)
-        return trees.fill(boundary.template, Step(boundary, tensors).forward())
+        step = Step(boundary, tensors)
+        outputs = step.forward()
+        for source, holder, attribute in places if step.assigned else ():
+            holder[attribute] = step.assigned.get(id(tensors[source]), holder[attribute])
+        return trees.fill(boundary.template, outputs)
 
     def _admit(self, name: str, tensor: Tensor) -> Tensor:
         """Brings a DTensor to placements that a program can start from."""

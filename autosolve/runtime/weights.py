@@ -15,6 +15,7 @@ from autosolve.runtime.initialisers import Initialiser, batches_of, initialise
 from autosolve.runtime.shards import as_dtensor, region_of, sizes_of
 from autosolve.runtime.slots import Slot, listed, slots_of
 from autosolve.runtime.world import World, broadcast, broadcast_seed, together
+from autosolve.torch_internals import copy_hooks
 
 Weights = str | os.PathLike[str] | Initialiser | None
 Layouts = Mapping[str, Sequence[Placement]]
@@ -99,6 +100,8 @@ class _Parts:
         tensor = as_dtensor(self.local[slot], self.world.mesh, self.layouts[slot], slot.tensor.shape)
         parameter = slot.like_original(tensor)
         vars(parameter).update(vars(slot.tensor))  # the user's own marks, such as "no weight decay"
+        if parameter.requires_grad:
+            copy_hooks(slot.tensor, parameter)
         return parameter
 
 

@@ -62,7 +62,7 @@ def resolve_pins(
     shapes = {(source.kind, source.name): source.node.meta["spec"].shape for source in graph.sources}
     targets: dict[str, dict[str, tuple[str, tuple[int, ...]]]] = {
         "parameters": {alias: (name, shapes["parameter", name]) for alias, name in aliases.items()},
-        "inputs": {name: (name, shape) for (kind, name), shape in shapes.items() if kind == "input"},
+        "inputs": {alias: (name, shapes["input", name]) for alias, name in graph.inputs.items()},
         "outputs": {name: (name, node.meta["spec"].shape) for name, node in graph.outputs.items()},
         "modules": {out.scope.path: (out.scope.path, out.node.meta["spec"].shape) for out in graph.module_outputs},
     }

@@ -74,6 +74,24 @@ def test_plan_prints_saves_and_obeys_its_flags(cli):
     assert status == 0 and "H100" in out
 
 
+def test_recipe_flags_bring_the_mesh_and_compare_lists_the_others(cli):
+    flags = [*TINY, "--cluster", "2xH100", "--gap", "0.05"]
+    recipe = ["--tp", "2", "--no-sequence-parallel", "--recompute", "0.5"]
+    found = json.loads(cli("plan", *flags, *recipe, "--compare", "--json")[1])
+    assert found["mesh"] == {"tp": 2} and (found["recipe"]["sequence_parallel"], found["recipe"]["recompute"]) == (
+        False,
+        0.5,
+    )
+    assert sorted(other["recipe"]["zero"] for other in found["compare"]) == [0, 0, 2, 3]
+    assert "--dp 2 --zero 3" in cli("plan", *flags, "--compare")[1]
+
+
+def test_the_wide_resnet_is_built_in(cli):
+    status, out, _ = cli("plan", "wideresnet-250M", "--cluster", "2xH100", "--set", "depths=[1,2]", "--set", "image=32")
+    assert status == 0 and "WideResNet" in out
+    assert "has no field 'layers'" in cli("plan", "wideresnet-250M", "--set", "layers=2")[2]
+
+
 def test_the_batch_is_one_sample_a_device_by_default(cli):
     flops = [
         json.loads(cli("plan", *TINY, "--cluster", "2xH100", "--json", *more)[1])["flops"]

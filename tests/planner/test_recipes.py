@@ -44,10 +44,12 @@ def test_each_axis_splits_what_its_name_says():
 
 def test_sequence_parallelism_can_be_forbidden():
     def norm_rows(allowed):
-        plan = autosolve.plan(*decoder(seq=8192), cluster="8xA100", recipe=Recipe(tp=8, sequence_parallel=allowed))
+        plan = autosolve.plan(
+            *decoder(batch=1, seq=65536), cluster="8xA100", recipe=Recipe(tp=8, sequence_parallel=allowed)
+        )
         return {op.shapes[0][:2] for op in plan.operators if op.name == "rms_norm"}
 
-    assert norm_rows(False) == {(8, 8192)} and (8, 1024) in norm_rows(True)
+    assert norm_rows(False) == {(1, 65536)} and (1, 8192) in norm_rows(True)
 
 
 def test_recomputing_more_takes_longer_and_holds_less():

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+from argparse import Namespace
 from unittest import mock
 
 import pytest
@@ -31,11 +32,13 @@ class Net(nn.Module):
         super().__init__()
         self.body, self.drop, self.head = nn.Linear(4, 6), nn.Dropout(0.0), nn.Linear(6, 3)
         self.side, self.unused, self.frozen = nn.Linear(6, 1), nn.Linear(2, 2), nn.Linear(4, 4).requires_grad_(False)
-        self.scale = 1.0
+        self.scale, self.settings = 1.0, Namespace(shift=0.0)
+        for name in "dcba":
+            self.settings = Namespace(**{name: self.settings})
         self.register_buffer("seen", torch.zeros(6))
 
     def forward(self, batch, *, squash=False):
-        hidden = self.drop(self.body(self.frozen(batch["x"]))) * self.scale + self.seen
+        hidden = self.drop(self.body(self.frozen(batch["x"]))) * self.scale + self.seen + self.settings.a.b.c.d.shift
         if self.training:
             self.seen += hidden.detach().mean(0)
         main = self.head(hidden.tanh() if squash else hidden.sin())
@@ -75,6 +78,10 @@ def _nothing_is_stale():
         lambda m: m.head.requires_grad_(False),
         lambda m: m.body.register_forward_hook(lambda module, args, output: output + 1),
         lambda m: setattr(m, "seen", torch.ones(6).double()),
+        lambda m: setattr(m, "drop", nn.BatchNorm1d(6, affine=False).double()),
+        lambda m: setattr(m, "drop", nn.BatchNorm1d(6, affine=False).double()),
+        lambda m: setattr(m, "drop", nn.Dropout(0.0)),
+        lambda m: setattr(m.settings.a.b.c.d, "shift", 1.0),
         lambda m: (m.eval(), setattr(m.drop, "p", 0.5)),
     ]
     for change in changes:
@@ -87,6 +94,9 @@ def _nothing_is_stale():
         assert not found.requires_grad
         assert_close(found, expected, 1e-9, "the output")
     assert_same_step(model, plain, batch(3))
+    model.head.weight = nn.Parameter(plain.head.weight.detach())
+    with pytest.raises(autosolve.InputError, match=r'"head\.weight" was added or replaced'):
+        model(*batch(3))
 
 
 def _shapes_change_without_solving():
@@ -198,6 +208,34 @@ def _gradients_do_not_share_memory():
     assert whole(model.a.grad).tolist() == whole(model.b.grad).tolist() == [3.0] * 4
 
 
+def _aliases_and_hooks_behave_as_in_one_process():
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.linear = nn.Linear(4, 4).double()
+            self.register_buffer("last", torch.zeros(4).double())
+            self.listed = [self.linear.bias]
+            self.linear.weight.register_hook(lambda gradient: 2 * gradient)
+
+        def forward(self, first, second):
+            y = self.linear(first) * self.listed[0] + self.last * (first is second)
+            self.last = y.detach().mean(0)
+            return y.tanh().clone(), (y * 0).sqrt()
+
+    plain, x = Odd(), values(3, 4).detach()
+    model = autosolve.parallelize(Odd(), (x, x), mesh=(2,), pins={"second": [Shard(0)], "*.weight": [Shard(1)]})
+    for second in (x, x, x.clone()):
+        for one in (model, plain):
+            before, copied = one.last, one.last.clone()
+            output, _ = one(x, second)
+            output += 1
+            output.square().sum().backward()
+            assert torch.equal(before, copied)
+        assert_same_state(model, plain)
+    assert whole(model.linear.weight.grad).isfinite().all()
+
+
 def _ranks_that_disagree_all_raise():
     model, _ = pair()
     with pytest.raises(autosolve.InputError, match=r'"batch\.x" differs.*shard_batch'):
@@ -251,6 +289,7 @@ def _an_inference_plan_runs():
         _plain_inputs_get_gradients_and_changes,
         _gradients_do_not_share_memory,
         _ranks_that_disagree_all_raise,
+        _aliases_and_hooks_behave_as_in_one_process,
         _gathered_is_plain,
         _an_inference_plan_runs,
     ],

@@ -1,0 +1,92 @@
+"""The Python state of a model: what a program depends on, and what forward does to it that no program repeats."""
+
+import types
+import warnings
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from autosolve import torch_internals, trees
+from autosolve.capture.modules import CALL_OVERRIDE, RUNNER
+from autosolve.errors import CaptureError
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_OVERRIDE, RUNNER}
+_CLASS_ATTRIBUTES = (int, float, str, types.FunctionType)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def state_key(model: nn.Module) -> Hashable:
+    """Differs when anything about the model has changed that could change its graph."""
+    tensors: dict[int, int] = {}
+    seen: dict[int, Any] = {}  # Hugging Face modules all hold the same large configuration
+
+    def tensor_key(tensor: torch.Tensor | None) -> Hashable:
+        if tensor is None:
+            return None
+        which = tensors.setdefault(id(tensor), len(tensors))
+        return which, tensor.shape, tensor.dtype, tensor.requires_grad, getattr(tensor, "placements", None)
+
+    def inner_key(tensor: torch.Tensor) -> Hashable:
+        return id(tensor), tensor.shape
+
+    modules = list(model.modules())
+    key: list[Any] = [torch.get_default_dtype(), *torch_internals.global_module_hooks()]
+    for module in modules:
+        state = vars(module)
+        key += [module, type(module), *state["_modules"].items()]
+        for name, value in state.items():
+            if name not in _BOOKKEEPING:
+                key += [
+                    name,
+                    tensor_key(value) if isinstance(value, torch.Tensor) else trees.describe(value, inner_key, seen),
+                ]
+        for name in ("_parameters", "_buffers"):
+            key += map(tensor_key, state[name].values())
+        for hook in (hook for name in _HOOKS for hook in state[name].values()):
+            key.append(trees.describe(hook, inner_key, seen))
+    for cls in dict.fromkeys(cls for module in modules for cls in type(module).__mro__[:-2]):
+        key += [trees.describe(value, id) for value in vars(cls).values() if isinstance(value, _CLASS_ATTRIBUTES)]
+    return tuple(key)
+
+
+def _attributes(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            if name not in _BOOKKEEPING:
+                yield f"{path}.{name}" if path else name, module, name, value
+
+
+class SideEffects:
+    """Made before forward runs under capture, and asked afterwards."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.numbers = {name: value for name, _, _, value in _attributes(model) if type(value) in (int, float)}
+        self.buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+
+    def report(self, carried: set[int]) -> None:
+        """`carried` holds the ids of the tensors that the program does read or write in every step."""
+        for name, _ in self.model.named_buffers(remove_duplicate=False):
+            if name not in self.buffers:
+                raise CaptureError(
+                    f'Forward creates the buffer "{name}". Give it a tensor of its shape before planning.'
+                )
+        lost = []
+        for name, module, attribute, value in _attributes(self.model):
+            held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            # The older weight and spectral norms keep the weight that they compute, and compute it again.
+            is_weight = {f"{attribute}_orig", f"{attribute}_v"} & module._parameters.keys()
+            stored = (one for one in held if isinstance(one, torch.Tensor) and torch_internals.is_functional(one))
+            is_counted = type(value) in (int, float) and repr(self.numbers.get(name, value)) != repr(value)
+            if is_counted or (not is_weight and any(id(one) not in carried for one in stored)):
+                lost.append(name)
+        if lost:
+            more = f" and {len(lost) - 3} more" if len(lost) > 3 else ""
+            warnings.warn(
+                f"Forward sets {', '.join(lost[:3])}{more}, but a parallel model runs its Python only at capture, so "
+                "that is not done in each step and passes on no gradient. Return what is needed outside (such as an "
+                "auxiliary loss), and keep state between steps in a buffer.",
+                stacklevel=2,
+            )

@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+import autosolve
+from autosolve import Recipe
+from autosolve.planner import api
+from autosolve.planner.fitting import Fitter
+from autosolve.planner.options import settle
+from autosolve.program.instructions import Cast, Compute, Finish, Start, Store
+from tests.parity import check_model
+from tests.planner.test_planning import decoder
+from tests.zoo.test_decoders import FLOAT32, llama
+
+
+def candidate(zero, **options):
+    settings = settle("8xH100", precision="bf16", recipe=Recipe(zero=zero, recompute="none"), **options)
+    return Fitter(api.workbench(*decoder(layers=6, batch=64, hidden=2048), None, settings)).best().candidate
+
+
+def compute_beside(instructions, purpose):
+    """For each collective, the seconds of compute between its launch and the wait for it."""
+    clock, launched, covered = 0.0, {}, []
+    for one in instructions:
+        clock += one.seconds * isinstance(one, Compute)
+        if isinstance(one, Start):
+            launched[one.exchange] = clock
+        elif isinstance(one, Finish) and one.exchange.purpose == purpose:
+            covered.append((clock - launched[one.exchange]) / one.exchange.seconds)
+    return covered
+
+
+def test_gathers_start_early_and_reductions_finish_late():
+    found = candidate(zero=3)
+    _, program, simulation = found.roomy
+    for instructions, purpose in [
+        (program.forward, "weights"),
+        (program.backward, "weights"),
+        (program.backward, "gradients"),
+    ]:
+        covered = compute_beside(instructions, purpose)
+        assert sum(share >= 1 for share in covered) >= 0.8 * len(covered) > 0
+    assert simulation.seconds["communication"] < 0.2 * found.tight.simulation.seconds["communication"]
+
+
+def test_overlap_gives_way_to_the_limit_only_near_the_peak():
+    free = candidate(zero=3)
+    roomy, tight = free.roomy.simulation, free.tight.simulation
+    assert tight.peak_memory < roomy.peak_memory
+    squeezed = candidate(zero=3, memory=(tight.peak_memory + roomy.peak_memory) // 2).fitted.simulation
+    assert squeezed.peak_memory < roomy.peak_memory
+    assert squeezed.step_time - roomy.step_time < 0.5 * (tight.step_time - roomy.step_time)
+
+
+def test_small_gradients_share_a_bucket_and_none_is_copied_needlessly():
+    program = candidate(zero=0).roomy.program
+    exchanges = [one.exchange for one in program.backward if isinstance(one, Start)]
+    assert max(len(exchange.pieces) for exchange in exchanges) >= 6
+    assert all(exchange.in_place for exchange in exchanges)
+    assert not any(one.copies for one in program.backward if isinstance(one, Store))
+    # Each weight is cast for forward and perhaps again for backward, and each gradient once.
+    assert sum(isinstance(one, Cast) for one in (*program.forward, *program.backward)) <= 3 * (9 * 6 + 3)
+
+
+def _under_every_limit():
+    model, args, kwargs = llama()
+    options = {"cluster": "2xH100", "gap": 0.05}
+    free = autosolve.plan(model, args, kwargs, recipe=Recipe(zero=3), **options).peak_memory
+    for share in (1.0, 0.9):
+        limit = int(share * free)
+        assert (
+            check_model(llama, None, tolerance=FLOAT32, memory=limit, recipe=Recipe(zero=3), **options).peak_memory
+            <= limit
+        )
+
+
+def test_a_gpu_program_with_all_its_passes_gives_the_same_gradients(ranks):
+    ranks(2).run(_under_every_limit)
+
+
+def test_on_one_device_the_step_is_the_sum_of_its_parts():
+    plan = autosolve.plan(torch.nn.Linear(64, 64), (torch.ones(8, 64),), cluster="1xH100", optimizer=None)
+    assert plan.step_time == pytest.approx(sum(operator.seconds for operator in plan.operators)) == plan.cost
