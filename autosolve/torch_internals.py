@@ -43,6 +43,17 @@ def copy_hooks(source: Any, target: torch.Tensor) -> None:
         target.register_post_accumulate_grad_hook(hook)
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[None]:
+    """Hides from the hooks of a surrounding `checkpoint` or `save_on_cpu`."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Counts in-place changes."""
     return 0 if tensor.is_inference() else tensor._version
@@ -119,6 +130,18 @@ def claiming_to_compile() -> Iterator[None]:
         _replaced(torch.distributions.Distribution, "_validate_args", False),
     ):
         yield
+
+
+def cuda_autocast_on_cpu(applies: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+    """While `applies()`, `torch.autocast("cuda", ...)` acts on CPU tensors."""
+    initialise = torch.autocast.__init__
+
+    def redirected(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == "cuda" and applies():
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        initialise(self, device_type, dtype, *args, **kwargs)
+
+    return _replaced(torch.autocast, "__init__", redirected)
 
 
 @contextlib.contextmanager

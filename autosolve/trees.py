@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import enum
+import functools
 import logging
 import types
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
 from typing import Any
 
@@ -12,8 +14,8 @@ import torch
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum, range, slice)
 _CLOSED = (*PLAIN, type, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module, logging.Logger)
-_CONTAINERS = (tuple, list, Mapping, set, frozenset)
-# Of the entries of one container, and of the containers in one key: a key is made in every step.
+_CONTAINERS = (tuple, list, deque, Mapping, set, frozenset)
+# Entries of one container, and a tenth of the objects in one key: a key is made in every step.
 MAX_DESCRIBED = 10_000
 
 
@@ -27,7 +29,7 @@ class Hole:
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, _CLOSED):
         return ()
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | deque):
         return zip(getattr(value, "_fields", range(len(value))), value)
     if isinstance(value, Mapping):
         return value.items()
@@ -46,7 +48,7 @@ def _with_children(value: Any, children: dict[Any, Any], changed: list[Any]) -> 
         return children
     result = copy.copy(value)
     for key in changed:
-        if isinstance(result, MutableMapping):
+        if isinstance(result, MutableMapping | deque):
             result[key] = children[key]
         else:
             object.__setattr__(result, key, children[key])
@@ -54,22 +56,26 @@ def _with_children(value: Any, children: dict[Any, Any], changed: list[Any]) -> 
 
 
 def map_leaves(value: Any, function: Callable[[str, Any], Any], name: str = "", leaf: type = torch.Tensor) -> Any:
-    """A copy of `value` with `function(dotted name, tensor)` for each tensor. Parts without one are shared."""
-    return _map(value, function, name, leaf, ())
+    """A copy of `value` with `function(dotted name, tensor)` for each tensor. Objects without one are shared."""
+    return _map(value, function, name, leaf, (), True)
 
 
-def _map(item: Any, function: Callable[[str, Any], Any], path: str, leaf: type, parents: tuple[int, ...]) -> Any:
+def _map(
+    item: Any, function: Callable[[str, Any], Any], path: str, leaf: type, parents: tuple[int, ...], fresh: bool
+) -> Any:
     # Not nested in `map_leaves`: a closure that calls itself is a cycle, and would keep the tensors alive.
     if isinstance(item, leaf):
         return function(path, item)
     if isinstance(item, PLAIN) or id(item) in parents:
         return item
+    fresh = fresh and isinstance(item, _CONTAINERS)  # lists and dictionaries are copied unless an object holds them
     before, inside = dict(_children(item)), (*parents, id(item))
     after = {
-        key: _map(child, function, f"{path}.{key}" if path else str(key), leaf, inside) for key, child in before.items()
+        key: _map(child, function, f"{path}.{key}" if path else str(key), leaf, inside, fresh)
+        for key, child in before.items()
     }
     changed = [key for key in before if after[key] is not before[key]]
-    return _with_children(item, after, changed) if changed else item
+    return _with_children(item, after, changed) if changed or (fresh and type(item) in (dict, list)) else item
 
 
 def tensors_in(value: Any, name: str = "") -> dict[str, torch.Tensor]:
@@ -94,6 +100,24 @@ def fill(template: Any, tensors: Mapping[str, Any]) -> Any:
     return map_leaves(template, lambda _, hole: tensors[hole.name], leaf=Hole)
 
 
+def containers_in(level: list[Any], depth: int, skipped: str) -> list[Any]:
+    """The mutable containers and attribute dictionaries that can be reached in `depth` steps, but not by `skipped`."""
+    found: dict[int, Any] = {}
+    for _ in range(depth):
+        opened = (item if isinstance(item, _CONTAINERS) else getattr(item, "__dict__", ()) for item in level)
+        new = {id(item): item for item in opened if isinstance(item, _CONTAINERS) and id(item) not in found}
+        found |= new
+        children = (
+            child
+            for item in new.values()
+            if item and len(item) <= MAX_DESCRIBED
+            for key, child in _children(item)
+            if key != skipped
+        )
+        level = [child for child in children if not isinstance(child, (*_CLOSED, torch.Tensor))]
+    return [item for item in found.values() if isinstance(item, dict | list | set | deque)]
+
+
 def describe(value: Any, tensor_key: Callable[[torch.Tensor], Hashable], seen: dict[int, Any] | None = None) -> Any:
     """A key that differs when anything in `value` does. Opaque and huge objects count by identity."""
     if isinstance(value, PLAIN):
@@ -101,18 +125,26 @@ def describe(value: Any, tensor_key: Callable[[torch.Tensor], Hashable], seen: d
         return type(value), repr(value) if isinstance(value, float | slice) else value
     if isinstance(value, torch.Tensor):
         return tensor_key(value)
+    seen = {} if seen is None else seen
+    if id(value) in seen:
+        return seen[id(value)][0]
     if isinstance(value, types.MethodType):
         return value
+    if isinstance(value, functools.partial):
+        return describe((value.func, value.args, value.keywords), tensor_key, seen)
+    if isinstance(value, torch.nn.Module):
+        seen[id(value)] = len(seen), value
+        own = {name: item for name, item in vars(value).items() if not name.startswith("_")}
+        return value, describe((own, *value.children()), tensor_key, seen)
     if isinstance(value, _CLOSED) or (isinstance(value, _CONTAINERS) and len(value) > MAX_DESCRIBED):
         return _Identity(value)
     if isinstance(value, set | frozenset):
         return frozenset(value)
     if hasattr(value, "__array_interface__"):
         return value.shape, value.tobytes()
-    seen = {} if seen is None else seen
-    if id(value) in seen:
-        return seen[id(value)][0]
-    if len(seen) > MAX_DESCRIBED or not (isinstance(value, _CONTAINERS) or hasattr(value, "__dict__") or _slots(value)):
+    if len(seen) > 10 * MAX_DESCRIBED or not (
+        isinstance(value, _CONTAINERS) or hasattr(value, "__dict__") or _slots(value)
+    ):
         return _Identity(value)
     seen[id(value)] = len(seen), value
     return type(value), tuple((key, describe(child, tensor_key, seen)) for key, child in _children(value))

@@ -7,6 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +55,7 @@ class Call:
     def name(self) -> str:
         return name_of(self.target)
 
-    @property
+    @cached_property
     def random(self) -> bool:
         if isinstance(self.target, OpOverload):
             return torch.Tag.nondeterministic_seeded in self.target.tags

@@ -1,7 +1,8 @@
 """What capture returns: the joint forward and backward fx graph, and what its ends stand for.
 
 A call node's `meta` has its `call`, its tensor `operands`, its `scope` and whether it is in `backward`. The results of
-a call that returns many are `getitem` nodes, listed in its `results`. Every node that is a tensor has a `spec`.
+a call that returns many are `getitem` nodes, listed in its `results`. Every node that is a tensor has a `spec`,
+and `varies` unless it follows from constants alone.
 """
 
 from dataclasses import dataclass, field

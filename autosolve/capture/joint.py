@@ -17,6 +17,7 @@ from autosolve.capture.rewrites import REWRITES
 from autosolve.capture.sandbox import active_autocast, recording
 from autosolve.capture.state import SideEffects
 from autosolve.errors import AutosolveError, CaptureError
+from autosolve.torch_internals import base_of
 
 _NOT_USER_CODE = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
@@ -45,14 +46,17 @@ class _Capture:
 
     def run(self, named: dict[str, Any], positional: int, general_path: bool) -> JointGraph:
         autocast = active_autocast()
+        on_gpu = any(tensor.is_cuda for tensor in (*self.model.parameters(), *trees.tensors_in(named).values()))
         try:
             with (
                 modules.restored(self.model),
                 torch.inference_mode(False),
                 torch.set_grad_enabled(self.training),
-                recording(self.recorder, general_path),
+                recording(self.recorder, general_path, on_gpu) as fill_caches,
             ):
-                return self._record(named, positional, autocast)
+                graph = self._record(named, positional, autocast)
+            fill_caches()
+            return graph
         except DataRead as error:
             if general_path:
                 raise CaptureError(f"{error}\n{self._where(error)}") from None
@@ -84,11 +88,15 @@ class _Capture:
     def _stand_in(self, kind: SourceKind, name: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.layout != torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
             raise CaptureError(f'"{name}" is sparse, nested or not yet initialised. Only dense tensors are supported.')
+        if kind == "buffer" and hasattr(tensor, "placements"):
+            raise CaptureError(f'The attribute "{name}" is a DTensor. Pass it as an argument, or keep it whole.')
         cast = tensor.is_floating_point() and (kind == "parameter" or (kind == "input" and self.precision.cast_inputs))
         spec = TensorSpec.dense(tensor.shape, (cast and self.precision.compute) or tensor.dtype)
+        if kind == "input" and spec.dtype == tensor.dtype and not tensor.is_contiguous():
+            spec = TensorSpec.of(tensor)  # whether `contiguous` or `reshape` copies it follows from its strides
         stand_in = torch_internals.to_functional(self.recorder.source(kind, name, spec, tensor.dtype))
         self.stand_ins[self.recorder.sources[-1]] = stand_in
-        if kind == "buffer" or not tensor.requires_grad:
+        if not tensor.requires_grad:
             return stand_in
         stand_in.requires_grad_()
         if kind == "parameter":
@@ -118,17 +126,21 @@ class _Capture:
         layers.substitute_forwards(self.model, recorder)
         module_outputs = modules.track_scopes(self.model, recorder)
 
-        given = set(map(id, stand_ins.values()))
         values = list(arguments.items())
         recorder.functions.clear()
         with torch.autocast("cpu", dtype=autocast or torch.bfloat16, enabled=autocast is not None):
             result = self.model(*(value for _, value in values[:positional]), **dict(values[positional:]))
         functions = {path: list(names) for path, names in recorder.functions.items()}
-        if any(id(tensor) not in given for tensor in trees.tensors_in(arguments).values()):
-            raise CaptureError(
-                "The model stores tensors in one of its arguments, such as a cache, and a parallel model cannot hand "
-                "them back that way. To generate, use `with autosolve.gathered(model):`."
-            )
+        _refuse_stores(arguments, set(map(id, stand_ins.values())), result)
+        for name, _, _, tensor in held:
+            if (
+                isinstance(base_of(tensor), nn.Parameter)
+                and by_identity[id(tensor)].node.users
+                and tensor.requires_grad
+            ):
+                raise CaptureError(
+                    f'The attribute "{name}" is a view of a parameter. Take the view in forward instead.'
+                )
         if self.precision.output is not None:
             result = trees.map_leaves(result, lambda _, t: t.to(self.precision.output) if t.is_floating_point() else t)
 
@@ -189,7 +201,7 @@ class _Capture:
         updates = {}
         for source, tensor in final.items():
             node = self.recorder.traced(tensor).node
-            if node is source.node:
+            if node is source.node or (source.kind == "input" and node.meta["spec"].dtype != source.dtype):
                 continue
             if source.kind == "parameter" and node.meta["spec"].dtype != source.dtype:
                 raise CaptureError(f'Forward changes the parameter "{source.name}", which `precision` would round.')
@@ -212,6 +224,18 @@ class _Capture:
         ]
         gradients = torch.autograd.grad(list(roots.values()), list(leaves.values()), tangents, allow_unused=True)
         return {source: recorder.traced(found).node for source, found in zip(leaves, gradients) if found is not None}
+
+
+def _refuse_stores(arguments: dict[str, Any], given: set[int], result: Any) -> None:
+    returned = set(map(id, trees.tensors_in(result).values()))
+    for name, value in arguments.items():
+        # A dictionary that the model fills and returns is an ordinary output.
+        known = given | returned if type(value) is dict else given
+        if any(id(tensor) not in known for tensor in trees.tensors_in(value).values()):
+            raise CaptureError(
+                f'The model stores tensors in its argument "{name}", such as a cache, and a parallel model cannot '
+                "hand them back that way. To generate, use `with autosolve.gathered(model):`."
+            )
 
 
 def _user_frame(error: BaseException) -> tuple[str, str]:

@@ -17,6 +17,8 @@ from autosolve.errors import InputError
 CALL_OVERRIDE = "_compiled_call_impl"
 RUNNER = "_autosolve_runner"
 
+RESTORED_DEPTH = 4
+
 
 def held_tensors(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
     """Each parameter, buffer and tensor attribute: its name, and the dictionary and key that hold it."""
@@ -67,11 +69,8 @@ def name_arguments(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def restored(model: nn.Module) -> Iterator[None]:
-    """Undoes whatever the body does to the modules' attributes, and to the lists and dictionaries among them."""
-    containers: list[Any] = []
-    for module in model.modules():
-        containers.append(vars(module))
-        containers += [value for value in vars(module).values() if isinstance(value, dict | list | set)]
+    """Undoes whatever the body does to the modules' attributes, and to the containers and objects among them."""
+    containers = trees.containers_in([vars(module) for module in model.modules()], RESTORED_DEPTH, skipped=RUNNER)
     contents = [list(container.items() if isinstance(container, dict) else container) for container in containers]
     try:
         if RUNNER in vars(model):
@@ -82,7 +81,7 @@ def restored(model: nn.Module) -> Iterator[None]:
             now = list(container.items() if isinstance(container, dict) else container)
             if (now or content) and not _same_items(now, content, isinstance(container, dict)):
                 container.clear()
-                (container.extend if isinstance(container, list) else container.update)(content)
+                (container.update if isinstance(container, dict | set) else container.extend)(content)
 
 
 def _same_items(first: list[Any], second: list[Any], pairs: bool) -> bool:

@@ -19,6 +19,8 @@ from autosolve.torch_internals import DispatchMode, OpOverload
 aten = torch.ops.aten
 
 MAX_NODES = 1_000_000
+UNSEEDED = 0x5EED_1E55  # the generator's seed during capture, unless the model sets one
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 META = torch.device("meta")
 # torch cannot run these without data. Each returns a tensor like the named argument.
 _SHAPED_LIKE = {
@@ -54,6 +56,12 @@ class Traced(torch.Tensor):
             "A tensor that the model set aside while it was captured is now used, but it has no data. "
             "Return it from forward instead."
         )
+
+
+def is_constant(tensor: torch.Tensor) -> bool:
+    """Whether a tensor in the model's hands follows from no input, parameter, buffer or random draw."""
+    inner = torch_internals.from_functional(tensor)
+    return not (isinstance(inner, Traced) and inner.node.meta["varies"])
 
 
 Rewrite = Callable[..., Any]
@@ -93,7 +101,7 @@ class Recorder(DispatchMode):
         self, kind: SourceKind, name: str, spec: TensorSpec, dtype: torch.dtype, constant: torch.Tensor | None = None
     ) -> Traced:
         node = self._node("placeholder", f"{kind}_{len(self.sources)}", (), {})
-        node.meta = {"spec": spec}
+        node.meta = {"spec": spec, "varies": kind != "constant"}
         self.sources.append(Source(kind, name, node, dtype, constant))
         return Traced.of(node, spec)
 
@@ -110,7 +118,9 @@ class Recorder(DispatchMode):
                 "constant", f"constant {len(self._constants)}", TensorSpec.of(tensor), tensor.dtype, tensor
             )
             if known:
-                traced.node.meta["value"] = tensor
+                # It may share its memory with an array of the caller's.
+                with torch_internals.without_dispatch_modes(), torch_internals.below_functionalization():
+                    traced.node.meta["value"] = tensor.clone()
             self._constants[id(tensor)] = traced
         return self._constants[id(tensor)]
 
@@ -141,6 +151,8 @@ class Recorder(DispatchMode):
                 if not needs_values(target, error):
                     raise
                 return self._compute(target, args, kwargs, operands)
+        if call.random and torch.default_generator.initial_seed() != UNSEEDED:
+            raise CaptureError("The model seeds torch in forward, which a program cannot repeat. Seed it outside.")
         if self._count > MAX_NODES:
             raise CaptureError(f"The model runs more than {MAX_NODES:,} operators a step, which is the limit.")
         nodes = tuple(operand.node for operand in operands)
@@ -152,6 +164,7 @@ class Recorder(DispatchMode):
             dict(zip(kwargs, _replace_tensors(list(kwargs.values()), remaining))),
         )
         node.meta = {"call": call, "operands": nodes, "scope": self.current_scope(), "backward": self.backward}
+        node.meta["varies"] = varies = call.random or any(operand.meta["varies"] for operand in nodes)
         if not call.returns_many:
             node.meta["spec"] = spec = call.outputs[0]
             return None if spec is None else Traced.of(node, spec)
@@ -159,7 +172,7 @@ class Recorder(DispatchMode):
         for index, spec in enumerate(call.outputs):
             results.append(None if spec is None else self._node("call_function", operator.getitem, (node, index), {}))
             if spec is not None:
-                self.last.meta = {"spec": spec}
+                self.last.meta = {"spec": spec, "varies": varies}
         return [None if spec is None else Traced.of(item, spec) for item, spec in zip(results, call.outputs)]  # type: ignore[arg-type]
 
     def _node(self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
@@ -195,6 +208,11 @@ class Recorder(DispatchMode):
         kwargs = dict(zip(kwargs, _replace_tensors(list(kwargs.values()), slots)))
         arguments, positional = named_arguments(target, args, kwargs)
         inputs = tuple(operand.spec for operand in operands)
+        if target in _PRODUCTS and len(dtypes := {str(spec.dtype) for spec in inputs}) > 1:
+            raise CaptureError(  # the meta kernels let this pass
+                f"{name_of(target)} is given {' and '.join(sorted(dtypes))}. `precision` casts weights and inputs, but "
+                "not buffers: cast the buffer where it is used, or use autocast instead."
+            )
         unfinished = Call(target, arguments, positional, inputs, (), False)
         with torch_internals.without_dispatch_modes(), torch_internals.below_functionalization():
             if target in _SHAPED_LIKE:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,14 +15,13 @@ from torch.overrides import TorchFunctionMode
 from autosolve import torch_internals
 from autosolve.capture.composites import COMPOSITES
 from autosolve.capture.reads import DataRead, evaluate, is_known
-from autosolve.capture.recorder import Recorder
+from autosolve.capture.recorder import UNSEEDED, Recorder, is_constant
 from autosolve.capture.rewrites_indexing import assign_by_mask
 from autosolve.errors import CaptureError
 from autosolve.torch_internals import OpOverload
 
 # Kernels and `torch.utils.checkpoint` are replaced for the whole process; other threads pass through them.
 _LOCK = threading.RLock()
-_QUERIES = frozenset({"__get__", "__set__", "__len__", "size", "dim", "numel", "is_floating_point", "is_contiguous"})
 _RAW_READS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
 
 
@@ -31,20 +31,39 @@ class _Functions(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
+        self._constants: list[weakref.ref[torch.Tensor]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if not (self.recorder.backward or name in _QUERIES or (name.startswith("_") and not name.endswith("__"))):
-            self.recorder.functions[self.recorder.scope.path].append(name)
         if func is torch.Tensor.__setitem__ and assign_by_mask(*args):
             return None
         if func not in _RAW_READS:
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            self._note(getattr(func, "__name__", ""), result[0] if isinstance(result, tuple) and result else result)
+            return result
         node = self.recorder.traced(args[0]).node
         with torch_internals.without_dispatch_modes(), torch_internals.below_functionalization():
             if not is_known(node):
                 raise DataRead(func.__name__)
             return func(evaluate(node), *args[1:], **(kwargs or {}))
+
+    def _note(self, name: str, result: Any) -> None:
+        is_private = name.startswith("_") and not name.endswith("__")
+        if not (isinstance(result, torch.Tensor) and torch_internals.is_functional(result)) or is_private:
+            return
+        if is_constant(result):
+            self._constants.append(weakref.ref(result))
+        elif not self.recorder.backward and name != "__get__":
+            self.recorder.functions[self.recorder.scope.path].append(name)
+
+    def fill_survivors(self) -> None:
+        """Gives real values to the constants that the model has put in a cache of its own, such as an `lru_cache`."""
+        survivors = {id(tensor): tensor for reference in self._constants if (tensor := reference()) is not None}
+        self._constants.clear()
+        for tensor in survivors.values():
+            with contextlib.suppress(DataRead, RuntimeError), torch_internals.without_dispatch_modes():
+                node = self.recorder.traced(tensor).node
+                if is_known(node):
+                    torch.utils.swap_tensors(tensor, evaluate(node).clone())
 
 
 def active_autocast() -> torch.dtype | None:
@@ -72,7 +91,8 @@ def _no_host_randomness() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recording(recorder: Recorder, general_path: bool) -> Iterator[None]:
+def recording(recorder: Recorder, general_path: bool, on_gpu: bool) -> Iterator[Callable[[], None]]:
+    """Yields a function to call at the very end, when the model has been put back as it was."""
     thread = threading.get_ident()
 
     def is_capturing() -> bool:
@@ -87,9 +107,13 @@ def recording(recorder: Recorder, general_path: bool) -> Iterator[None]:
         stack.enter_context(_LOCK)
         stack.enter_context(_no_host_randomness())
         stack.enter_context(torch.random.fork_rng(devices=[]))
+        torch.default_generator.manual_seed(UNSEEDED)
+        stack.enter_context(torch_internals.without_saved_tensor_hooks())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
+        if on_gpu:
+            stack.enter_context(torch_internals.cuda_autocast_on_cpu(is_capturing))
         if general_path:
             stack.enter_context(torch_internals.claiming_to_compile())
         # Autocast keeps the weights that it has cast, which are now stand-ins.
@@ -99,5 +123,4 @@ def recording(recorder: Recorder, general_path: bool) -> Iterator[None]:
         stack.enter_context(torch_internals.checkpoint_only_calls(is_capturing))
         stack.enter_context(torch_internals.functionalized())
         stack.enter_context(recorder)
-        stack.enter_context(_Functions(recorder))
-        yield
+        yield stack.enter_context(_Functions(recorder)).fill_survivors

@@ -10,6 +10,7 @@ from torch import nn
 
 from autosolve import torch_internals, trees
 from autosolve.capture.modules import CALL_OVERRIDE, RUNNER
+from autosolve.capture.recorder import is_constant
 from autosolve.errors import CaptureError
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_OVERRIDE, RUNNER}
@@ -20,7 +21,9 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 def state_key(model: nn.Module) -> Hashable:
     """Differs when anything about the model has changed that could change its graph."""
     tensors: dict[int, int] = {}
-    seen: dict[int, Any] = {}  # Hugging Face modules all hold the same large configuration
+    modules = list(model.modules())
+    # Each object is described once: Hugging Face modules all hold the same large configuration.
+    seen: dict[int, Any] = {id(module): (index, module) for index, module in enumerate(modules)}
 
     def tensor_key(tensor: torch.Tensor | None) -> Hashable:
         if tensor is None:
@@ -31,7 +34,6 @@ def state_key(model: nn.Module) -> Hashable:
     def inner_key(tensor: torch.Tensor) -> Hashable:
         return id(tensor), tensor.shape
 
-    modules = list(model.modules())
     key: list[Any] = [torch.get_default_dtype(), *torch_internals.global_module_hooks()]
     for module in modules:
         state = vars(module)
@@ -78,8 +80,9 @@ class SideEffects:
             held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
             # The older weight and spectral norms keep the weight that they compute, and compute it again.
             is_weight = {f"{attribute}_orig", f"{attribute}_v"} & module._parameters.keys()
-            stored = (one for one in held if isinstance(one, torch.Tensor) and torch_internals.is_functional(one))
-            is_counted = type(value) in (int, float) and repr(self.numbers.get(name, value)) != repr(value)
+            stored = (one for one in held if isinstance(one, torch.Tensor) and not is_constant(one))
+            before = self.numbers.get(name, value)
+            is_counted = before is not value and (type(value) not in (int, float) or before != value)
             if is_counted or (not is_weight and any(id(one) not in carried for one in stored)):
                 lost.append(name)
         if lost:

@@ -4,17 +4,19 @@ from autosolve.errors import InfeasibleError
 from autosolve.planner.workbench import Result, Workbench
 from autosolve.report.summary import memory_parts
 from autosolve.solver import smallest_peak
-from costmodels.units import format_bytes
+from costmodels.units import format_bytes, parse_bytes
 
 MAX_PINS_TRIED = 6
+FEW_BLOCKS = 12
 SECONDS = 10.0
 
 
 def smallest(bench: Workbench) -> Result:
-    choices = [dict.fromkeys(bench.block_names, "full") if bench.modes else bench.prescribed]
-    # With few blocks, recomputing one can take more memory than it saves.
-    if len(bench.block_names) <= 4 and bench.prescribed not in choices:
-        choices.append(bench.prescribed)
+    names = bench.block_names
+    choices = [dict.fromkeys(names, "full") if bench.modes else bench.prescribed]
+    # Recomputing a block holds all of its values at once. With few blocks, that can be more than it saves.
+    if bench.modes and len(names) <= FEW_BLOCKS:
+        choices += [{}, dict.fromkeys(names[:-1], "full"), *(dict.fromkeys(names, mode) for mode in bench.modes[:-1])]
     return min((_smallest_with(bench, recomputed) for recomputed in choices), key=lambda result: result.least_peak)
 
 
@@ -30,9 +32,15 @@ def too_large(bench: Workbench, least: Result) -> InfeasibleError:
     lacking = least.least_peak - limit
     return InfeasibleError(
         f"No plan {f'by {recipe} ' if recipe else ''}fits in {format_bytes(limit)} per device; the smallest needs "
-        f"{format_bytes(least.least_peak)}, which is {format_bytes(lacking)} more\n"
+        f"{_rounded_up(least.least_peak)}, which is {format_bytes(lacking)} more\n"
         f"({memory_parts(least.candidate.tight.simulation.bytes)}).\n{_way_out(bench, least, lacking)}"
     )
+
+
+def _rounded_up(size: int) -> str:
+    """So that the figure, given as the limit, is enough."""
+    text = format_bytes(size)
+    return text if parse_bytes(text) >= size else format_bytes(size + parse_bytes(f"0.05 {text.split()[1]}"))
 
 
 def _way_out(bench: Workbench, least: Result, lacking: int) -> str:

@@ -1,9 +1,12 @@
 """The plan: what was decided for one model on one mesh, and what is predicted of it."""
 
+import gc
 import os
+import warnings
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -44,6 +47,7 @@ class Plan(Facts):
             check_same_model(self._identity, model, blueprint.precision)
         if len(set(world.gather(blueprint.digest()))) > 1:
             raise InputError("The ranks hold different plans. Load the same file on all, or use autosolve.parallelize.")
+        _warn_of_optimizers(model)
         job = world.join(blueprint.axes, mesh)
         before = [(holder, key, holder[key]) for _, holder, key in held_tensors(model)]
         distribute(model, job, {name: to_placements(own) for name, own in blueprint.parameters.items()}, weights)
@@ -57,6 +61,19 @@ class Plan(Facts):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         return cls(**plan_file.read(path))
+
+
+def _warn_of_optimizers(model: nn.Module) -> None:
+    """One that holds the old parameters would go on running, and train nothing."""
+    own = set(map(id, model.parameters()))
+    for found in gc.get_objects():
+        groups = vars(found).get("param_groups", ()) if issubclass(type(found), torch.optim.Optimizer) else ()
+        if any(id(parameter) in own for group in groups for parameter in group["params"]):
+            warnings.warn(
+                f"This model's {type(found).__name__} was built before its parameters were sharded, and will not train "
+                "the new ones. Build the optimizer after parallelize.",
+                stacklevel=3,
+            )
 
 
 def check_plain(model: nn.Module) -> None:

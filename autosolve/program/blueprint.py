@@ -50,12 +50,11 @@ class Adaptation:
 
     def __init__(self, blueprint: Blueprint, graph: JointGraph, spread: Mapping[str, Sharding], router: Router) -> None:
         self.blueprint, self.router = blueprint, router
-        shapes = {name: node.meta["spec"].shape for name, node in graph.outputs.items()}
         self.ends = Ends(
             len(blueprint.axes),
             blueprint.parameters,
             spread,
-            {name: pin for name, pin in blueprint.output_pins.items() if _fits(pin, shapes.get(name, ()))},
+            blueprint.output_pins,
             blueprint.module_pins,
             frozenset(spread),
         )
@@ -77,7 +76,3 @@ class Adaptation:
 
 def router_for(blueprint: Blueprint) -> Router:
     return Router(blueprint.mesh, CostModel(blueprint.cluster, blueprint.mesh, blueprint.copy_efficiency))
-
-
-def _fits(pin: Pin, shape: Sequence[int]) -> bool:
-    return all(dim < len(shape) for dim in pin if isinstance(dim, int))

@@ -134,7 +134,11 @@ class _Emitter:
         wire = value.wire or value.spec.dtype
         if held.layout != layouts[0]:
             held = self._route(
-                tensor, self._cast(held, wire, items), layouts[0], items, "gradients" if value.wire else ""
+                tensor,
+                self._cast(held, wire, items),
+                layouts[0],
+                items,
+                "gradients" if value.wire or operation.is_weight_gradient else "",
             )
         held = self._cast(held, source.dtype if source else value.spec.dtype, items)
         if operation.kind == "anchor":

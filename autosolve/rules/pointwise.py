@@ -1,5 +1,7 @@
 """Operators that work element by element, and those that fill a new tensor."""
 
+import math
+
 import torch
 
 from autosolve.capture import Call
@@ -12,6 +14,9 @@ aten = torch.ops.aten
 def _linear_operands(call: Call) -> tuple[tuple[int, ...], ...]:
     op = getattr(call.target, "overloadpacket", None)
     each = tuple((index,) for index in range(len(call.inputs)))
+    factor = call.arguments.get("other")
+    if isinstance(factor, int | float) and not (math.isfinite(factor) and factor):
+        return ()  # infinite partial sums of both signs would add up to NaN
     if op in (aten.add, aten.sub):
         # Adding a number to every partial sum would add it once for each shard.
         return ((0, 1),) if len(call.inputs) == 2 else ()

@@ -43,6 +43,8 @@ class Boundary:
         for operation in self.ends:
             is_tangent = operation.source is not None and operation.source.kind == "tangent"
             self.by_kind["tangent" if is_tangent else operation.kind].append(operation)
+        # A source that nothing reads may be gone from the model by the next call.
+        self.by_kind["source"] = [op for op in self.by_kind["source"] if op.source and op.source.node.users]
         # Copying a literal to a GPU in every step would make the host wait.
         literals = (op.source for op in self.by_kind["source"] if op.source and "value" in op.source.node.meta)
         self.literals = {source: source.node.meta["value"].to(executable.world.device) for source in literals}

@@ -82,8 +82,17 @@ def bind_exchange(exchange: Exchange, world: World) -> Halves:
     return binders[exchange.kind](exchange, world, world.group(exchange.axes).group_name)
 
 
+def _plain(tensor: Tensor) -> Tensor:
+    """With its values in its memory, in order."""
+    return tensor.contiguous().resolve_conj().resolve_neg()
+
+
+def _as_real(buffer: Tensor) -> Tensor:
+    return buffer.view(-1).view(buffer.dtype.to_real()) if buffer.is_complex() else buffer
+
+
 def _joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return parts[0].contiguous() if len(parts) == 1 else torch.cat(list(parts), dim)
+    return _plain(parts[0]) if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 def _shape_after(piece: Piece, world: World) -> tuple[int, ...]:
@@ -121,10 +130,10 @@ def _scatter(exchange: Exchange, world: World, group: str) -> Halves:
 
     def start(*partials: Tensor) -> tuple[Tensor, Tensor]:
         sent = _joined([cutting.to_rows(partial) for cutting, partial in zip(cuttings, partials)], 1).view(-1)
-        return sent, collectives.reduce_scatter_tensor(sent, "sum", members, group)
+        return sent, collectives.reduce_scatter_tensor(_as_real(sent), "sum", members, group)
 
     def finish(sent: Tensor, received: Tensor) -> Sequence[Tensor]:
-        parts = collectives.wait_tensor(received).split(sizes)
+        parts = collectives.wait_tensor(received).view(sent.dtype).split(sizes)
         return [cutting.unpad(part).view(shape) for cutting, part, shape in zip(cuttings, parts, shapes)]
 
     return start, finish
@@ -139,10 +148,10 @@ def _reduce(exchange: Exchange, world: World, group: str) -> Halves:
     def start(*partials: Tensor) -> tuple[Tensor, Tensor]:
         sent = _joined(partials) if len(partials) == 1 else _joined([partial.reshape(-1) for partial in partials])
         is_own = exchange.in_place or sent is not partials[0]
-        return sent, (collectives.all_reduce_ if is_own else collectives.all_reduce)(sent, operation, group)
+        return sent, (collectives.all_reduce_ if is_own else collectives.all_reduce)(_as_real(sent), operation, group)
 
     def finish(sent: Tensor, received: Tensor) -> Sequence[Tensor]:
-        parts = collectives.wait_tensor(received).view(-1).split(sizes)
+        parts = collectives.wait_tensor(received).view(-1).view(sent.dtype).split(sizes)
         return [part.view(shape) for part, shape in zip(parts, shapes)]
 
     return start, finish
@@ -156,7 +165,7 @@ def _swap(exchange: Exchange, world: World, group: str) -> Halves:
 
     def start(shard: Tensor) -> tuple[Tensor, Tensor]:
         if cut.before == 1 or cut.even:
-            sent = (shard if cut.before == 1 else cut.to_rows(shard)).contiguous().view(-1)
+            sent = _plain(shard if cut.before == 1 else cut.to_rows(shard)).view(-1)
         else:
             sent = shard.new_empty(sum(outgoing))
             for part, piece in zip(sent.split(outgoing), cut.pieces(shard)):

@@ -2,31 +2,37 @@
 
 import contextlib
 import functools
-import hashlib
-from collections import OrderedDict
+import warnings
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from autosolve import trees
-from autosolve.capture import capture
+from autosolve.capture import JointGraph, capture
+from autosolve.capture.digest import digest_of
 from autosolve.capture.modules import CALL_OVERRIDE, RUNNER, held_tensors, name_arguments, shared_inputs
 from autosolve.capture.sandbox import active_autocast
 from autosolve.capture.state import state_key
 from autosolve.errors import AutosolveError, InputError
 from autosolve.layout.layouts import Sharding
 from autosolve.program.blueprint import Adaptation, Blueprint, router_for
+from autosolve.runtime.agreement import check_same_computation, check_same_inputs
 from autosolve.runtime.bridge import Boundary, Step
 from autosolve.runtime.executable import Executable
 from autosolve.runtime.whole import whole_parameters
-from autosolve.runtime.world import World, broadcast, gather, together
+from autosolve.runtime.world import World, broadcast, together
 from autosolve.space.pins import to_placements
 from autosolve.torch_internals import without_dispatch_modes
 
 MAX_PROGRAMS = 32
+
+# For each of the model's tensors: its kind and name as a source, and the dictionary and key that hold it.
+Places = list[tuple[tuple[str, str], dict[str, Any], str]]
 
 
 def runner_of(model: nn.Module) -> "Runner":
@@ -43,11 +49,17 @@ class Runner:
     def __init__(self, model: nn.Module, world: World, blueprint: Blueprint, plan: Any) -> None:
         self.model, self.world, self.blueprint, self.plan = model, world, blueprint, plan
         self._router = router_for(blueprint)
-        self._programs: OrderedDict[Hashable, tuple[Boundary, list[Any]]] = OrderedDict()
+        # Both in the order of their last use. A kind of call leads to the identity of its graph, and that to a program.
+        self._calls: dict[Hashable, tuple[Hashable, Places]] = {}
+        self._programs: dict[Hashable, Boundary] = {}
         self._own = {name: vars(model)[name] for name in ("forward", CALL_OVERRIDE) if name in vars(model)}
+        # DTensor's foreach operators count no change, so a step between forward and backward would go unnoticed.
+        hook = register_optimizer_step_post_hook(functools.partial(_count_step, set(map(id, model.parameters()))))
+        weakref.finalize(self, hook.remove)
 
     def install(self) -> None:
         @functools.wraps(self.model.forward)
+        @torch.compiler.disable
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self(args, kwargs)
 
@@ -77,23 +89,23 @@ class Runner:
         named = trees.map_leaves(name_arguments(self.model, args, kwargs), self._admit)
         inputs = trees.tensors_in(named)
         training = torch.is_grad_enabled()
-        key = (
-            trees.describe(named, _tensor_key),
-            len(args),
-            tuple(shared_inputs(inputs).values()),
-            training,
-            active_autocast(),
-            state_key(self.model),
-        )
-        entry = self._programs.get(key)
-        if entry is None:
+        shared = tuple(shared_inputs(inputs).values())
+        call = trees.describe(named, _tensor_key), len(args), shared, training, active_autocast(), state_key(self.model)
+        known = self._calls.pop(call, None)
+        if known is None or known[0] not in self._programs:
             with without_dispatch_modes(), torch.inference_mode(False):
-                entry = self._programs[key] = self._compile(args, kwargs, inputs, training)
-            if len(self._programs) > MAX_PROGRAMS:
-                self._programs.popitem(last=False)
-        else:
-            self._programs.move_to_end(key)
-        boundary, places = entry
+                known = self._recognise(args, kwargs, inputs, training)
+        self._calls[call] = identity, places = known
+        self._programs[identity] = boundary = self._programs.pop(identity)
+        if len(self._calls) > MAX_PROGRAMS:
+            warnings.warn(
+                f"The model has been captured for more than {MAX_PROGRAMS} kinds of call, and each new one is slow. "
+                "Pad batches to a few shapes, pass changing numbers as tensors, and leave text out of the batch.",
+                stacklevel=2,
+            )
+        for cache in (self._calls, self._programs):
+            if len(cache) > MAX_PROGRAMS:
+                del cache[next(iter(cache))]
         tensors = {("input", name): tensor for name, tensor in inputs.items()}
         tensors.update((source, holder[attribute]) for source, holder, attribute in places)
         step = Step(boundary, tensors)
@@ -115,29 +127,45 @@ class Runner:
         usable = tuple(one if type(one) is Shard else Replicate() for one in tensor.placements)
         return tensor if usable == tensor.placements else tensor.redistribute(placements=usable)
 
-    def _compile(self, args: Any, kwargs: Any, inputs: dict[str, Tensor], training: bool) -> tuple[Boundary, list[Any]]:
-        with together("reading the inputs"):
-            summary = {name: _summary(name, tensor) for name, tensor in inputs.items()}
-        _check_same_inputs(gather(summary))
-        with together("capturing the model"):
+    def _recognise(self, args: Any, kwargs: Any, inputs: dict[str, Tensor], training: bool) -> tuple[Hashable, Places]:
+        """Talks to other ranks only about a new graph.
+
+        So a change on one rank that the graph does not show, such as an attribute for logging, leaves it in step.
+        """
+        try:
             graph = capture(self.model, args, kwargs, self.blueprint.precision, training)
             places = self._places()
+        except Exception:
+            with together("capturing the model"):
+                raise
+        identity = digest_of(graph), tuple(map(_tensor_key, inputs.values()))
+        if identity not in self._programs:
+            with together("capturing the model"):
+                pass  # hears of a rank on which that failed
+            self._programs[identity] = self._compile(graph, inputs, places)
+        return identity, places
+
+    def _compile(self, graph: JointGraph, inputs: dict[str, Tensor], places: Places) -> Boundary:
+        check_same_inputs(inputs)
+        with together("making the program"):
             spread = {name: sharding_of(tensor) for name, tensor in inputs.items() if isinstance(tensor, DTensor)}
             adaptation = Adaptation(self.blueprint, graph, spread, self._router)
             picks = adaptation.choose() if self.world.rank == 0 else ()
-            steps = [
-                (op.key, op.call and (op.call.inputs, op.call.arguments)) for op in adaptation.formulation.operations
-            ]
-        if len(set(gather(hashlib.sha256(repr(steps).encode()).digest()))) > 1:
-            raise InputError(
-                "The ranks run different computations: a plain argument, a module attribute, train() or eval(), or "
-                "the gradient mode differs between them. Call the model alike on every rank."
-            )
+        check_same_computation(adaptation.formulation.operations, self._unregistered(graph, places))
         executable = Executable(adaptation.program(broadcast(picks)), self.world)
         whole = {name for name in graph.outputs if adaptation.ends.leaves_whole(graph, name)}
-        return Boundary(executable, graph, whole), places
+        return Boundary(executable, graph, whole)
 
-    def _places(self) -> list[Any]:
+    def _unregistered(self, graph: JointGraph, places: Places) -> dict[str, Tensor]:
+        buffers = dict(self.model.named_buffers(remove_duplicate=False))
+        attributes = {
+            name: holder[key] for (kind, name), holder, key in places if kind == "buffer" and name not in buffers
+        }
+        used = [source for source in graph.sources if source.node.users]
+        constants = {source.name: source.constant for source in used if source.constant is not None}
+        return constants | {s.name: attributes[s.name] for s in used if s.kind == "buffer" and s.name in attributes}
+
+    def _places(self) -> Places:
         """Where each call finds the model's tensors, since the user may replace them."""
         places = []
         parameters = dict(self.model.named_parameters())
@@ -153,33 +181,19 @@ class Runner:
         return places
 
 
+def _count_step(own: set[int], optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    stepped = (p for group in optimizer.param_groups for p in group["params"] if id(p) in own and p.grad is not None)
+    torch.autograd.graph.increment_version(stepped)
+
+
 def _tensor_key(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.placements if isinstance(tensor, DTensor) else None
+    return (
+        tensor.shape,
+        tensor.dtype,
+        tensor.requires_grad,
+        tensor.placements if isinstance(tensor, DTensor) else tensor.stride(),
+    )
 
 
 def sharding_of(tensor: DTensor) -> Sharding:
     return tuple(one.dim if isinstance(one, Shard) else None for one in tensor.placements)
-
-
-def _summary(name: str, tensor: Tensor) -> tuple[str, bytes]:
-    if tensor.is_meta:
-        raise InputError(f'"{name}" is on the meta device. Examples for planning may be, but a call needs real data.')
-    shape = f"{list(tensor.shape)} {tensor.dtype}"
-    if isinstance(tensor, DTensor):
-        return f"{shape} {tensor.placements}", b""
-    data = tensor.new_empty(tensor.shape, device="cpu").copy_(tensor.detach()).view(-1).view(torch.uint8)
-    return shape, hashlib.sha256(data.numpy().data).digest()
-
-
-def _check_same_inputs(summaries: list[dict[str, tuple[str, bytes]]]) -> None:
-    first = summaries[0]
-    for rank, other in enumerate(summaries):
-        for name in first | other:
-            ours, theirs = (summary.get(name, ("missing", b"")) for summary in (first, other))
-            if ours != theirs:
-                how = "other values" if ours[0] == theirs[0] else f"{theirs[0]}, not {ours[0]}"
-                raise InputError(
-                    f'The input "{name}" differs between ranks 0 and {rank} ({how}). A plain tensor is the whole '
-                    "batch, the same on every rank. If each rank loads its own samples, join them first with "
-                    "autosolve.shard_batch(model, batch)."
-                )

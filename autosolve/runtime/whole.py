@@ -33,6 +33,7 @@ def whole_parameters(model: nn.Module) -> Iterator[None]:
         for slot, sharded, _, _ in swapped:
             slot.put(sharded)
         for _, sharded, stand_in, whole in swapped:
+            sharded.requires_grad_(stand_in.requires_grad)
             converted = (stand_in.shape, stand_in.dtype) != (whole.shape, whole.dtype)
             _write_back(whole if converted else stand_in, sharded)
 

@@ -48,6 +48,11 @@ def lower(graph: JointGraph, ends: Ends) -> list[Operation]:
     return operations
 
 
+def _fits(pin: Pin | None, node: fx.Node) -> bool:
+    """A pin is checked against the example; another call may have fewer dimensions."""
+    return pin is not None and all(dim < len(node.meta["spec"].shape) for dim in pin if isinstance(dim, int))
+
+
 def _live_nodes(graph: JointGraph) -> set[fx.Node]:
     live = {*graph.outputs.values(), *graph.updates.values(), *graph.gradients.values()}
     for node in reversed(graph.graph.nodes):
@@ -72,7 +77,7 @@ class _Lowering:
         live = _live_nodes(graph)
         anchors, finished = defaultdict(list), defaultdict(list)
         for output in graph.module_outputs:
-            if output.scope.path in self.ends.modules and output.node in live:
+            if _fits(self.ends.modules.get(output.scope.path), output.node) and output.node in live:
                 anchors[output.after].append(output)
         for source, node in graph.gradients.items():
             finished[node].append(source)
@@ -146,6 +151,7 @@ class _Lowering:
         graph, ends = self.graph, self.ends
         for name, node in graph.outputs.items():
             operand, pin = self._operand(node, _ROOT), ends.outputs.get(name)
+            pin = pin if _fits(pin, node) else None
             if ends.leaves_whole(graph, name):
                 operand = operand if pin is None else Operand(self._anchor(node, _ROOT, name, pin))
                 pin = ends.whole

@@ -1,3 +1,4 @@
+import functools
 import random
 import threading
 
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 import autosolve
+from autosolve import torch_internals
 from autosolve.capture import Precision, capture
 from tests.rules.checker import Function, check_function, values
 from tests.zoo.test_decoders import llama
@@ -140,6 +142,36 @@ def test_a_buffer_that_forward_creates_is_refused():
     model.register_buffer("mean", None)
     with pytest.raises(autosolve.CaptureError, match='creates the buffer "mean"'):
         graph_of(model, values(3))
+
+
+def test_what_would_be_silently_wrong_is_refused():
+    with pytest.raises(autosolve.CaptureError, match="seeds torch"):
+        graph_of(Function(lambda x: torch.manual_seed(3) and x * torch.rand(3)), values(3))
+    model = nn.Sequential(Function(lambda x: x @ model.turned), nn.Linear(3, 3))
+    model.turned = model[1].weight.t()
+    with pytest.raises(autosolve.CaptureError, match='"turned" is a view of a parameter'):
+        graph_of(model, torch.ones(2, 3))
+    model.turned = torch.ones(3, 3)
+    with pytest.raises(autosolve.CaptureError, match="not buffers"):
+        capture(model, (torch.ones(2, 3),), {}, Precision(torch.bfloat16), training=True)
+
+
+def test_a_cache_outside_the_module_ends_up_with_real_values():
+    mask = functools.cache(lambda size: torch.ones(size, size).tril())
+    model = Function(lambda x: x * mask(len(x)))
+    model.log = {"means": []}
+    model.register_forward_hook(lambda module, args, output: module.log["means"].append(output.mean()))
+    assert graph_of(model, values(3, 3)).functions == graph_of(model, values(3, 3)).functions
+    assert model.log == {"means": []}
+    assert model(torch.ones(3, 3)).tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
+
+
+def test_a_gpu_models_own_autocast_acts_on_the_stand_ins():
+    with torch_internals.cuda_autocast_on_cpu(lambda: True), torch.autocast("cuda", torch.bfloat16):
+        square = torch.ones(2, 2)
+        with torch.autocast(device_type="cuda", enabled=False):
+            assert (square @ square).dtype == torch.float32
+        assert (square @ square).dtype == torch.bfloat16
 
 
 def test_other_threads_run_torch_as_usual_during_a_capture():

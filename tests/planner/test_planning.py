@@ -1,4 +1,5 @@
 import math
+import re
 from collections import Counter
 
 import pytest
@@ -84,6 +85,21 @@ def test_activations_count_against_the_limit():
     )
     with pytest.raises(autosolve.InfeasibleError, match=r"(?s)No plan fits in 16.0 MiB.*activations"):
         autosolve.plan(model, inputs, cluster="8xH100", memory="16MiB")
+
+
+def test_the_smallest_size_that_the_error_gives_is_enough_and_little_less_is_not():
+    with torch.device("meta"):
+        blocks = (nn.Sequential(nn.Conv2d(128, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU()) for _ in range(5))
+        model = nn.Sequential(nn.Conv2d(3, 128, 3), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
+
+    def within(memory):
+        return autosolve.plan(model, (meta(32, 3, 64, 64),), cluster="4xA100", memory=memory, gap=0.01)
+
+    with pytest.raises(autosolve.InfeasibleError) as caught:
+        within(1000)
+    smallest = within(re.search(r"smallest needs (.*?),", str(caught.value))[1]).peak_memory
+    with pytest.raises(autosolve.InfeasibleError):
+        within(int(0.97 * smallest))
 
 
 def test_a_pin_that_makes_the_limit_impossible_is_named():

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import itertools
 from argparse import Namespace
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -115,7 +116,7 @@ def _shapes_change_without_solving():
 
 def _the_cache_is_bounded():
     model, _ = pair()
-    with mock.patch.object(runner, "MAX_PROGRAMS", 2), torch.no_grad():
+    with mock.patch.object(runner, "MAX_PROGRAMS", 2), torch.no_grad(), pytest.warns(UserWarning, match="few shapes"):
         for rows in range(2, 6):
             model(*batch(rows))
     assert len(runner.runner_of(model)._programs) == 2
@@ -145,7 +146,7 @@ def _misuse_of_backward_is_refused():
     with pytest.raises(autosolve.AutosolveError, match="create_graph"):
         torch.autograd.grad(scalar_of(model(*batch())), model.head.weight, create_graph=True)
     loss = scalar_of(model(*batch()))
-    torch.optim.SGD(model.parameters(), lr=1.0).step()
+    torch.optim.SGD(model.parameters(), lr=1.0, foreach=True).step()
     with pytest.raises(autosolve.AutosolveError, match="inplace"):
         loss.backward()
 
@@ -188,6 +189,7 @@ def _plain_inputs_get_gradients_and_changes():
     assert_close(model(inputs[0]), plain(inputs[1]), 1e-9, "the output")
     assert torch.equal(*inputs) and inputs[0].min() == 0
     model[0].inplace = plain[0].inplace = False
+    assert_close(model(inputs[0].t().contiguous().t()), plain(inputs[0]), 1e-9, "the output")
     for one, leaf in zip((model, plain), leaves):
         scalar_of(one(leaf * 2)).backward()
     assert_close(leaves[0].grad, leaves[1].grad, 1e-9, "the input's gradient")
@@ -234,6 +236,48 @@ def _aliases_and_hooks_behave_as_in_one_process():
             assert torch.equal(before, copied)
         assert_same_state(model, plain)
     assert whole(model.linear.weight.grad).isfinite().all()
+
+
+def _tensors_and_functions_in_attributes_are_live():
+    class Conditioned(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.linear, self.turn = nn.Linear(4, 4).double(), nn.Parameter(torch.randn(3, 3, dtype=torch.cdouble))
+            self.condition, self.act = torch.ones(4).double(), partial(nn.functional.leaky_relu, negative_slope=0.1)
+
+        def forward(self, batch):
+            batch["y"] = (torch.fft.rfft(self.act(self.linear(batch["x"] * self.condition))) @ self.turn.conj()).abs()
+            return batch
+
+    model, plain = random_plan(Conditioned(), batch(), {}, (2,), 0).apply(Conditioned()), Conditioned()
+    for slope in (0.1, 0.5):
+        leaves = [values(4), values(4)]
+        for one, leaf in zip((torch.compile(model), plain), leaves):
+            inner = getattr(one, "_orig_mod", one)
+            inner.condition, inner.act = 2 * leaf, partial(nn.functional.leaky_relu, negative_slope=slope)
+            torch.utils.checkpoint.checkpoint(one, *batch(), use_reentrant=False)["y"].sum().backward()
+        assert_close(leaves[0].grad, leaves[1].grad, 1e-9, "the attribute's gradient")
+        assert_same_state(model, plain)
+    model.condition = values(4, seed=dist.get_rank()).detach()
+    with pytest.raises(autosolve.InputError, match='"condition" differs between ranks'):
+        model(*batch())
+
+
+def _an_attribute_for_logging_on_one_rank_does_no_harm():
+    model, plain = pair()
+    for step in range(2):
+        assert_same_step(model, plain, batch())
+        if dist.get_rank() == 0:
+            model.best_step, model.best_loss = step, torch.tensor(0.5)
+    assert len(runner.runner_of(model)._programs) == 1
+
+
+def _an_optimizer_built_too_early_is_pointed_out():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.warns(UserWarning, match=f"{type(optimizer).__name__} was built before"):
+        autosolve.parallelize(model, (torch.ones(2),))
 
 
 def _ranks_that_disagree_all_raise():
@@ -290,6 +334,9 @@ def _an_inference_plan_runs():
         _gradients_do_not_share_memory,
         _ranks_that_disagree_all_raise,
         _aliases_and_hooks_behave_as_in_one_process,
+        _tensors_and_functions_in_attributes_are_live,
+        _an_optimizer_built_too_early_is_pointed_out,
+        _an_attribute_for_logging_on_one_rank_does_no_harm,
         _gathered_is_plain,
         _an_inference_plan_runs,
     ],
