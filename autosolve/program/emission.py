@@ -113,7 +113,7 @@ class _Emitter:
             self._sizes[key] = [
                 stored_bytes(spec, shape) if spec else 0 for spec, shape in zip(splitting.specs, shapes)
             ]
-        count, outputs = len(inputs), []
+        count, outputs = len(inputs), list[int]()
         taped, brief = (0, 0) if choices.scratch is None else choices.scratch[pick]
         for result, layout, size in zip(operation.results, layouts[count:], self._sizes[key][count:]):
             kept = taped if len(outputs) in splitting.rule.tapes else 0

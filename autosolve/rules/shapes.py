@@ -1,5 +1,6 @@
 """Operators that move elements without computing: views, slices and joins."""
 
+import itertools
 import math
 
 import torch
@@ -37,13 +38,13 @@ def reshape(call: Call) -> Rule:
     cuts = sorted({*before, *after})
     shared = sorted(set(before) & set(after))
     # Where boundaries do not divide each other, as from 6x4 to 8x3, the stretch between shared ones stays whole.
-    tangled = [low for low, high in zip(cuts, cuts[1:]) if high % low]
-    stretches = [(low, high) for low, high in zip(shared, shared[1:]) if any(low <= cut < high for cut in tangled)]
+    tangled = [low for low, high in itertools.pairwise(cuts) if high % low]
+    stretches = [(low, high) for low, high in itertools.pairwise(shared) if any(low <= cut < high for cut in tangled)]
     sizes: dict[str, int] = {}
 
     def sketch(products: list[int], side: str) -> Sketch:
         entries = []
-        for dim, (low, high) in enumerate(zip(products, products[1:])):
+        for dim, (low, high) in enumerate(itertools.pairwise(products)):
             if any(start <= low and high <= end for start, end in stretches):
                 factors = {f"_{side}{dim}": high // low}
             else:
