@@ -1,5 +1,6 @@
 """Tensors inside any nesting of containers and objects, such as a model's arguments and outputs."""
 
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -13,9 +14,20 @@ from typing import Any
 import torch
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum, range, slice)
-_CLOSED = (*PLAIN, type, types.FunctionType, types.MethodType, types.ModuleType, torch.nn.Module, logging.Logger)
+_CLOSED = (
+    *PLAIN,
+    type,
+    types.FunctionType,
+    types.MethodType,
+    types.ModuleType,
+    torch.nn.Module,
+    logging.Logger,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+)
 _CONTAINERS = (tuple, list, deque, Mapping, set, frozenset)
 # Entries of one container, and a tenth of the objects in one key: a key is made in every step.
+MAX_NESTING = 12
 MAX_DESCRIBED = 10_000
 
 
@@ -66,7 +78,7 @@ def _map(
     # Not nested in `map_leaves`: a closure that calls itself is a cycle, and would keep the tensors alive.
     if isinstance(item, leaf):
         return function(path, item)
-    if isinstance(item, PLAIN) or id(item) in parents:
+    if isinstance(item, PLAIN) or id(item) in parents or len(parents) > MAX_NESTING:
         return item
     fresh = fresh and isinstance(item, _CONTAINERS)  # lists and dictionaries are copied unless an object holds them
     before, inside = dict(_children(item)), (*parents, id(item))
@@ -129,7 +141,10 @@ def describe(value: Any, tensor_key: Callable[[torch.Tensor], Hashable], seen: d
     if id(value) in seen:
         return seen[id(value)][0]
     if isinstance(value, types.MethodType):
-        return value
+        return value.__func__, describe(value.__self__, tensor_key, seen)
+    if isinstance(value, types.FunctionType) and value.__closure__:
+        seen[id(value)] = len(seen), value
+        return value, describe(_enclosed(value), tensor_key, seen)
     if isinstance(value, functools.partial):
         return describe((value.func, value.args, value.keywords), tensor_key, seen)
     if isinstance(value, torch.nn.Module):
@@ -148,6 +163,14 @@ def describe(value: Any, tensor_key: Callable[[torch.Tensor], Hashable], seen: d
         return _Identity(value)
     seen[id(value)] = len(seen), value
     return type(value), tuple((key, describe(child, tensor_key, seen)) for key, child in _children(value))
+
+
+def _enclosed(function: types.FunctionType) -> list[Any]:
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a name that is not bound yet
+            values.append(cell.cell_contents)
+    return values
 
 
 class _Identity:

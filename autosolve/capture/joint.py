@@ -195,6 +195,11 @@ class _Capture:
                     f'Forward replaces the buffer "{source.name}" with one of another shape or dtype. '
                     "Give the buffer its final shape before planning."
                 )
+        for source, holder, key in places:
+            if source in final and holder.get(key) is not final[source]:
+                raise CaptureError(
+                    f'Forward replaces "{source.name}" in one of the places that share it. Give each its own.'
+                )
         return final
 
     def _updates(self, final: dict[Source, torch.Tensor]) -> dict[Source, fx.Node]:

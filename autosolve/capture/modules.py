@@ -46,8 +46,8 @@ def shared_inputs(inputs: dict[str, torch.Tensor]) -> dict[str, str]:
 
 
 def original_forward(model: nn.Module) -> Callable[..., Any]:
-    forward: Callable[..., Any] = model.forward
-    return forward.__wrapped__ if RUNNER in vars(model) else forward  # type: ignore[attr-defined]
+    forward: Callable[..., Any] = vars(model)[RUNNER].original_forward if RUNNER in vars(model) else model.forward
+    return forward
 
 
 def name_arguments(model: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import types
 import warnings
 from collections.abc import Hashable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ def state_key(model: nn.Module) -> Hashable:
         state = vars(module)
         key += [module, type(module), *state["_modules"].items()]
         for name, value in state.items():
-            if name not in _BOOKKEEPING:
+            if name not in _BOOKKEEPING and not (module is model and name == "forward"):
                 key += [
                     name,
                     tensor_key(value) if isinstance(value, torch.Tensor) else trees.describe(value, inner_key, seen),
@@ -49,7 +50,7 @@ def state_key(model: nn.Module) -> Hashable:
         for hook in (hook for name in _HOOKS for hook in state[name].values()):
             key.append(trees.describe(hook, inner_key, seen))
     for cls in dict.fromkeys(cls for module in modules for cls in type(module).__mro__[:-2]):
-        key += [trees.describe(value, id) for value in vars(cls).values() if isinstance(value, _CLASS_ATTRIBUTES)]
+        key += [value for value in vars(cls).values() if isinstance(value, _CLASS_ATTRIBUTES)]
     return tuple(key)
 
 
@@ -60,12 +61,21 @@ def _attributes(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:
                 yield f"{path}.{name}" if path else name, module, name, value
 
 
+def _note(found: list[torch.Tensor], name: str, tensor: torch.Tensor) -> torch.Tensor:
+    found.append(tensor)
+    return tensor
+
+
 class SideEffects:
     """Made before forward runs under capture, and asked afterwards."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.numbers = {name: value for name, _, _, value in _attributes(model) if type(value) in (int, float)}
+        self.numbers = {
+            name: value
+            for name, _, attribute, value in _attributes(model)
+            if type(value) in (int, float) or (type(value) in (bool, str) and not attribute.startswith("_"))
+        }
         self.buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
 
     def report(self, carried: set[int]) -> None:
@@ -76,13 +86,16 @@ class SideEffects:
                     f'Forward creates the buffer "{name}". Give it a tensor of its shape before planning.'
                 )
         lost = []
+        held: dict[int, list[torch.Tensor]] = {}
         for name, module, attribute, value in _attributes(self.model):
-            held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            if id(value) not in held:
+                held[id(value)] = []
+                trees.map_leaves(value, partial(_note, held[id(value)]))
             # The older weight and spectral norms keep the weight that they compute, and compute it again.
             is_weight = {f"{attribute}_orig", f"{attribute}_v"} & module._parameters.keys()
-            stored = (one for one in held if isinstance(one, torch.Tensor) and not is_constant(one))
+            stored = (one for one in held[id(value)] if not is_constant(one))
             before = self.numbers.get(name, value)
-            is_counted = before is not value and (type(value) not in (int, float) or before != value)
+            is_counted = before is not value and (type(value) is not type(before) or before != value)
             if is_counted or (not is_weight and any(id(one) not in carried for one in stored)):
                 lost.append(name)
         if lost:

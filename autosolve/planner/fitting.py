@@ -32,6 +32,7 @@ MAX_HEIGHTS = 4
 MARGIN = 0.004  # of the limit, left free at first so that one solve is usually enough
 # Differences in step time below this share are not worth another solve.
 NEGLIGIBLE = 0.004
+MISJUDGED = 0.015
 
 
 class Fitter:
@@ -132,8 +133,43 @@ class Fitter:
             others = (other for other in self._neighbours(ladders, rungs, height, best, free) if other not in tried)
             if (other := next(others, None)) is None:
                 break
-            if (result := at(other)) and result.step_time < best.step_time:
+            if (result := self._faster(best, at(other))) is not best:
                 height, best = other, result
+        return best and self._rebalanced(self._polished(best, free))
+
+    def _rebalanced(self, best: Result) -> Result:
+        """If the step takes longer than the objective has it, traffic that was counted as hidden is not.
+
+        Either there is no memory left to overlap in, or saving memory has added more traffic than compute hides.
+        """
+        bench, limit = self.bench, self.limit - self.unseen
+        if self._is_misjudged(best) and best.step_time > (1 + NEGLIGIBLE) * best.candidate.roomy.simulation.step_time:
+            lower = min(limit, best.solution.peak) - (best.candidate.roomy.simulation.peak_memory - self.limit)
+            if (other := self._faster(best, self._solve(best.candidate.variant, lower))) is not best:
+                best, limit = other, lower
+        if self._is_misjudged(best) and bench.share < 1:
+            bench.share = (1 + 2 * bench.share) / 3
+            best = self._faster(best, self._solve(bench.variant(best.candidate.variant.recomputed), limit))
+        return best
+
+    def _is_misjudged(self, result: Result) -> bool:
+        return self.seconds_left > 0 and result.step_time > (1 + MISJUDGED) * result.solution.cost
+
+    def _faster(self, best: Result, other: Result | None) -> Result:
+        return other if other and other.peak <= self.limit and other.step_time < best.step_time else best
+
+    def _polished(self, best: Result, free: Result) -> Result:
+        """Tries the margin too, and a little more in case the ILP counts too much: a much better plan may just fit."""
+        if self.seconds_left <= 0 or not self._is_pressed(best, free):
+            return best
+        limit = self.limit + max(0, best.solution.peak - best.least_peak) + 2 * MARGIN * self.limit
+        for _ in range(MAX_ROUNDS - 1):
+            found = self._solve(best.candidate.variant, limit, best.solution.choices)
+            if found is None or found.peak <= self.limit or found.solution.cost > (1 - NEGLIGIBLE) * best.solution.cost:
+                return self._faster(best, found)
+            limit = found.solution.peak - (found.least_peak - self.limit)
+            if self.seconds_left <= 0 or limit <= self.limit - self.unseen:
+                break
         return best
 
     def _neighbours(

@@ -53,6 +53,10 @@ def emit(formulation: Formulation, picks: Sequence[int]) -> Draft:
     return _Emitter(formulation, picks).run()
 
 
+def _role(value: Value, backward: bool) -> str:
+    return "forward" if backward == value.producer.backward else "backward"
+
+
 class _Emitter:
     def __init__(self, formulation: Formulation, picks: Sequence[int]) -> None:
         self.formulation, self.picks = formulation, picks
@@ -62,8 +66,7 @@ class _Emitter:
         self.made: dict[Value, _Held] = {}
         self.latest: dict[Value, _Held] = {}  # at the last stop that the value has reached
         self.reached: set[tuple[Value, str]] = set()
-        self.forward_registers = 0
-        self._types: dict[int, TensorType] = {}
+        self._types: dict[tuple[int, bool], TensorType] = {}
         self._sizes: dict[tuple[int, Strategy], list[int]] = {}
 
     def run(self) -> Draft:
@@ -84,7 +87,6 @@ class _Emitter:
                     [*(value for value, _ in operation.operands), *filter(None, operation.results)]
                 ):
                     self._keep_after(value, time)
-                self.forward_registers = len(self.program.registers)
         return Draft(self.program, forward, backward)
 
     def _define(self, value: Value, held: _Held) -> None:
@@ -169,15 +171,17 @@ class _Emitter:
 
     def _shared(self, value: Value, backward: bool) -> _Held:
         """Where this pass's uses of the value start from."""
-        role = "forward" if backward == value.producer.backward else "backward"
+        role = _role(value, backward)
         if (value, role) not in self.reached and (layout := self._stop(value, role)) is not None:
             self.reached.add((value, role))
-            self.latest[value] = self._convert(value, self.latest[value], layout, backward)
+            self.latest[value] = self._convert(value, self.latest[value], layout)
         return self.latest[value]
 
     def _bring(self, value: Value, layout: Layout, backward: bool) -> _Held:
-        held = self._convert(value, self._shared(value, backward), layout, backward)
-        if not backward and (value, "forward") not in self.reached:
+        start = self._shared(value, backward)
+        is_only_use = (value, _role(value, backward)) not in self.reached
+        held = self._convert(value, start, layout, early=is_only_use)
+        if is_only_use and not backward:
             self.latest[value] = held
         return held
 
@@ -195,26 +199,21 @@ class _Emitter:
         if stop is None or layout is None or stop.texts[self.picks[stop.variable]].startswith(AS_STORED):
             self.latest[value] = made
         elif layout != self.latest[value].layout:
-            self.latest[value] = (
-                made if layout == made.layout else self._convert(value, self.latest[value], layout, False)
-            )
+            self.latest[value] = made if layout == made.layout else self._convert(value, self.latest[value], layout)
 
-    def _convert(self, value: Value, held: _Held, layout: Layout, backward: bool) -> _Held:
+    def _convert(self, value: Value, held: _Held, layout: Layout, early: bool = True) -> _Held:
         if held.layout == layout and held.dtype == value.spec.dtype:
             return held
-        journey = id(self.formulation.journeys[value])
-        if journey not in self._types:
-            self._types[journey] = value_type(value, self.formulation.pricing.overlaps)
-        # A weight can be fetched early if what it starts from was there when this pass began.
         is_weight = value.producer.is_parameter
-        movable = is_weight and (held is self.made[value] or (backward and held.register < self.forward_registers))
+        if (key := (id(self.formulation.journeys[value]), early)) not in self._types:
+            self._types[key] = value_type(value, self.formulation.pricing.overlaps if early else {})
         items: list[Item] = []
         if held.layout != layout:
             held = self._cast(held, value.wire or value.spec.dtype, items)
             purpose = "weights" if is_weight else "gradients" if value.wire else ""
-            held = self._route(self._types[journey], held, layout, items, purpose)
+            held = self._route(self._types[key], held, layout, items, purpose)
         held = self._cast(held, value.spec.dtype, items)
-        self._append(items, movable)
+        self._append(items, movable=is_weight and early)
         return held
 
     def _route(self, tensor: TensorType, held: _Held, layout: Layout, items: list[Item], purpose: str) -> _Held:

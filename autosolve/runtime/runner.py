@@ -52,29 +52,32 @@ class Runner:
         # Both in the order of their last use. A kind of call leads to the identity of its graph, and that to a program.
         self._calls: dict[Hashable, tuple[Hashable, Places]] = {}
         self._programs: dict[Hashable, Boundary] = {}
+        self.original_forward = model.forward
         self._own = {name: vars(model)[name] for name in ("forward", CALL_OVERRIDE) if name in vars(model)}
         # DTensor's foreach operators count no change, so a step between forward and backward would go unnoticed.
         hook = register_optimizer_step_post_hook(functools.partial(_count_step, set(map(id, model.parameters()))))
         weakref.finalize(self, hook.remove)
 
     def install(self) -> None:
-        @functools.wraps(self.model.forward)
+        @functools.wraps(self.original_forward)
         @torch.compiler.disable
         def forward(*args: Any, **kwargs: Any) -> Any:
             return self(args, kwargs)
 
-        vars(self.model).update({"forward": forward, CALL_OVERRIDE: forward, RUNNER: self})
+        def without_hooks(*args: Any, **kwargs: Any) -> Any:
+            return self.model.forward(*args, **kwargs)  # which the user may have wrapped since
+
+        vars(self.model).update({"forward": forward, CALL_OVERRIDE: without_hooks, RUNNER: self})
 
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
         with whole_parameters(self.model):
-            for name in ("forward", CALL_OVERRIDE, RUNNER):
-                del vars(self.model)[name]
+            installed = {name: vars(self.model).pop(name) for name in ("forward", CALL_OVERRIDE, RUNNER)}
             vars(self.model).update(self._own)
             try:
                 yield
             finally:
-                self.install()
+                vars(self.model).update(installed)
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.__reduce__()
@@ -89,12 +92,16 @@ class Runner:
         named = trees.map_leaves(name_arguments(self.model, args, kwargs), self._admit)
         inputs = trees.tensors_in(named)
         training = torch.is_grad_enabled()
-        shared = tuple(shared_inputs(inputs).values())
-        call = trees.describe(named, _tensor_key), len(args), shared, training, active_autocast(), state_key(self.model)
-        known = self._calls.pop(call, None)
+
+        def kind_of_call() -> Hashable:
+            modes = len(args), tuple(shared_inputs(inputs).values()), training, active_autocast()
+            return trees.describe(named, _tensor_key), modes, state_key(self.model)
+
+        known = self._calls.pop(call := kind_of_call(), None)
         if known is None or known[0] not in self._programs:
             with without_dispatch_modes(), torch.inference_mode(False):
                 known = self._recognise(args, kwargs, inputs, training)
+            call = kind_of_call()  # a hook that keeps a record has just changed it
         self._calls[call] = identity, places = known
         self._programs[identity] = boundary = self._programs.pop(identity)
         if len(self._calls) > MAX_PROGRAMS:

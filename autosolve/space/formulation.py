@@ -22,6 +22,8 @@ from autosolve.space.journeys import Journey, Journeys, Stop, Use, stop_key
 from autosolve.space.overlap import Pricing
 
 MAX_PAIRS = 400_000_000
+MAX_GROUPS = 30_000
+_SHARE = "put the model's repeated layers in an nn.ModuleList so that they share their choices"
 
 
 class Formulation:
@@ -57,6 +59,11 @@ class Formulation:
         return len(self._seconds) - 1
 
     def _add_operations(self) -> None:
+        if (groups := len({operation.group for operation in self.operations})) > MAX_GROUPS:
+            raise InputError(
+                f"The model has {groups:,} operators that are not repeats of others, and the limit is {MAX_GROUPS:,}. "
+                f"Make the body of a long loop a module, or {_SHARE}."
+            )
         known: dict[Hashable, tuple[int, Choices]] = {}
         for time, operation in enumerate(self.operations):
             key = operation.group, anatomies_of(operation)
@@ -87,6 +94,14 @@ class Formulation:
         planner = Journeys(self.chooser, self.router, self.pricing.overlaps, self._new_variable)
         known: dict[Hashable, Journey] = {}
         counts: Counter[Hashable] = Counter()
+        # Stops only add to the pairs between operations, which are known before any table is made.
+        linked = {
+            (variable, self.variable[user])
+            for operation, variable in self.variable.items()
+            for value in filter(None, operation.results)
+            for _, user, _ in self.uses.get(value, ())
+        }
+        _refuse_too_many(sum(len(self._seconds[first]) * len(self._seconds[second]) for first, second in linked))
         pairs = 0
         for time, operation in enumerate(self.operations):
             self._add_scratch(operation, time)
@@ -173,6 +188,5 @@ def _refuse_too_many(pairs: int) -> None:
     if pairs > MAX_PAIRS:
         raise InputError(
             f"The problem has more than {MAX_PAIRS:,} pairs of choices, which is the limit. Use a mesh with fewer "
-            "axes, pin the largest parameters, or put the model's repeated layers in an nn.ModuleList so that they "
-            "share their choices."
+            f"axes, pin the largest parameters, or {_SHARE}."
         )

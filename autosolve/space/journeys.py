@@ -159,7 +159,7 @@ class Journeys:
                 self._connect_end(journey, value, start, use)
                 continue
             wanted = self._wanted(use)
-            self._connect(journey, value, start, wanted)
+            self._connect(journey, value, start, wanted, early=role not in journey.stops)
             if role not in journey.stops:
                 journey.loads[role] = wanted.variable, self.bytes(value, wanted.layouts)
                 return wanted
@@ -210,8 +210,9 @@ class Journeys:
         scale = 1 + itemsize / value.spec.dtype.itemsize
         return np.array([self.chooser.costs.kernel(Stream(size * scale)) for size in sizes.tolist()])
 
-    def _connect(self, journey: Journey, value: Value, start: Stop, end: Stop) -> None:
-        seconds = self.router.table(value_type(value, self.overlaps), start.layouts, end.layouts)
+    def _connect(self, journey: Journey, value: Value, start: Stop, end: Stop, early: bool = True) -> None:
+        """Only the first leg of a weight's way in each pass can be taken `early`, beside other work."""
+        seconds = self.router.table(value_type(value, self.overlaps if early else {}), start.layouts, end.layouts)
         if value.wire and value.wire != value.spec.dtype:
             there, back = (self._casts(self.bytes(value, s.layouts), value, value.wire.itemsize) for s in (start, end))
             seconds = seconds + (seconds > 0) * np.add.outer(there, back)

@@ -9,6 +9,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 
 import autosolve
 from autosolve.models import Decoder, preset
+from autosolve.space import formulation
 
 R = Replicate()
 
@@ -144,6 +145,14 @@ def test_bad_options_are_explained_and_do_no_harm(options, message):
 def test_too_many_strategies_are_refused_before_they_are_listed():
     with pytest.raises(autosolve.InputError, match=r"can be split in [\d,]+ ways.*pin"):
         autosolve.plan(nn.Tanh(), (meta(*[4] * 8),), cluster="32xH100", mesh=(2,) * 5)
+
+
+@pytest.mark.parametrize(("limit", "message"), [("MAX_PAIRS", "pairs of choices"), ("MAX_GROUPS", "not repeats")])
+def test_too_large_a_problem_is_refused_before_its_tables_are_made(monkeypatch, limit, message):
+    monkeypatch.setattr(formulation, limit, 10)
+    monkeypatch.delattr(formulation.Router, "table")
+    with pytest.raises(autosolve.InputError, match=message):
+        autosolve.plan(*decoder(), cluster="16xH100")
 
 
 def test_data_parallelism_sends_only_gradients_and_in_the_dtype_asked_for():

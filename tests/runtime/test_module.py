@@ -273,6 +273,18 @@ def _an_attribute_for_logging_on_one_rank_does_no_harm():
     assert len(runner.runner_of(model)._programs) == 1
 
 
+def _hooks_run_at_capture_only_and_forward_may_be_wrapped():
+    model, plain = pair()
+    calls, settings = [], {"scale": 1.0}
+    for one in (model, plain):
+        one.head.register_forward_hook(lambda module, args, output: output * settings["scale"])
+        one.forward = partial(one.forward, squash=True)
+    model.body.register_forward_hook(lambda *_: calls.append(1))
+    for settings["scale"] in (1.0, 1.0, 3.0, 3.0):
+        assert_same_step(model, plain, batch())
+    assert len(calls) == 2
+
+
 def _an_optimizer_built_too_early_is_pointed_out():
     model = nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters())
@@ -337,6 +349,7 @@ def _an_inference_plan_runs():
         _tensors_and_functions_in_attributes_are_live,
         _an_optimizer_built_too_early_is_pointed_out,
         _an_attribute_for_logging_on_one_rank_does_no_harm,
+        _hooks_run_at_capture_only_and_forward_may_be_wrapped,
         _gathered_is_plain,
         _an_inference_plan_runs,
     ],
