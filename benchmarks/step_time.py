@@ -1,10 +1,11 @@
 """Measured seconds of a training step on gloo ranks, against torch's DDP, FSDP2 and tensor parallelism.
 
-The contenders take their steps in turn, and each one's figure is its median.
+The contenders take their steps in turn, in shuffled order, and each one's figure is its median.
 """
 
 import argparse
 import copy
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -74,7 +75,10 @@ def on_rank(name: str, steps: int) -> dict[str, Any]:
     model, args, _ = MODELS[name]()
     entries = contenders(model, args)
     steppers = {label: stepper(*entry) for label, entry in entries.items()}
-    rounds = [{label: step() for label, step in steppers.items()} for _ in range(steps + 2)][2:]
+    shuffled = random.Random(0).sample  # what a step costs depends on the state in which the last one left malloc
+    rounds = [
+        {label: steppers[label]() for label in shuffled(list(steppers), len(steppers))} for _ in range(steps + 2)
+    ][2:]
     seconds = {label: statistics.median(one[label] for one in rounds) for label in steppers}
     best = min(spent for label, spent in seconds.items() if label != "autosolve")
     plan = autosolve.plan_of(entries["autosolve"][0])

@@ -38,7 +38,7 @@ class Traced(torch.Tensor):
 
     node: fx.Node
     spec: TensorSpec
-    is_unmade_copy = False
+    is_unmade_copy = False  # a clone that was not recorded, and that no operator has used
     __torch_function__ = torch_internals.disabled_torch_function
 
     @staticmethod
@@ -190,6 +190,7 @@ class Recorder(DispatchMode):
                 key.append(self._key(value, operands))
             elif kind is Traced or isinstance(value, torch.Tensor):
                 operands.append(value if kind is Traced else self.traced(value))
+                operands[-1].is_unmade_copy = False
                 key.append(operands[-1].spec)
             elif kind is torch.Generator:
                 raise CaptureError("The model draws from a torch.Generator of its own. Use the default one.")

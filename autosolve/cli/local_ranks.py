@@ -1,6 +1,7 @@
 """Real gloo ranks on this machine, which run one function after another."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -133,6 +134,7 @@ def _serve(pipe: Connection, rank: int, size: int, store: str, timeout: float | 
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
+    gc.freeze()  # scanning what was imported would copy the pages that the ranks share
     while True:
         try:
             task = pipe.recv_bytes()

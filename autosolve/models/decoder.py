@@ -51,7 +51,7 @@ class Attention(nn.Module):
         self.out = nn.Linear(config.hidden, config.hidden, config.bias)
 
     def forward(self, x: Tensor, rotation: Rotation | None) -> Tensor:
-        batch, length, hidden = x.shape
+        batch, length, _ = x.shape
         q, k, v = (
             project(x).view(batch, length, -1, self.head_size).transpose(1, 2) for project in (self.q, self.k, self.v)
         )
@@ -65,7 +65,7 @@ class Attention(nn.Module):
             position = torch.arange(length, device=x.device)
             scores = (q * self.head_size**-0.5) @ k.transpose(-2, -1)
             mixed = scores.masked_fill(position > position[:, None], -torch.inf).softmax(dim=-1) @ v
-        return self.out(mixed.transpose(1, 2).reshape(batch, length, hidden))
+        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):

@@ -150,13 +150,17 @@ class _Emitter:
             result = self.program.new_register(self.program.registers[held.register].bytes, held.register)
             items.append(Store((held.register,), (result,), 0.0, operation))
             self.program.ends[operation] = End(result, self.formulation.choices[operation].shardings[pick])
-        self._append(items, movable=operation.is_weight_gradient)
+        self._append(
+            items,
+            movable=operation.is_weight_gradient,
+            stays=all(item.kind == "all_reduce" for item in items if isinstance(item, Exchange)),
+        )
 
-    def _append(self, items: list[Item], movable: bool) -> None:
+    def _append(self, items: list[Item], movable: bool, stays: bool = False) -> None:
         if not (movable and any(isinstance(item, Exchange) for item in items)):
             self.items += items
             return
-        transfer = Transfer()
+        transfer = Transfer(stays=stays)
         for item in items:
             if isinstance(item, Exchange):
                 transfer.exchanges.append(item)
@@ -185,6 +189,10 @@ class _Emitter:
             self.latest[value] = held
         return held
 
+    def _has_kept_copy(self, value: Value) -> bool:
+        stop = self.formulation.journeys[value].stops.get("kept")
+        return stop is not None and not stop.texts[self.picks[stop.variable]].startswith(AS_STORED)
+
     def _keep_after(self, value: Value, time: int) -> None:
         """Once forward is done with a value, brings it to the layout in which it waits for backward."""
         uses = self.formulation.uses.get(value)
@@ -194,9 +202,8 @@ class _Emitter:
             or not uses[bisect.bisect_right(uses, time, key=itemgetter(0))][1].backward
         ):
             return
-        stop = self.formulation.journeys[value].stops.get("kept")
         made, layout = self.made[value], self._stop(value, "kept")
-        if stop is None or layout is None or stop.texts[self.picks[stop.variable]].startswith(AS_STORED):
+        if layout is None or not self._has_kept_copy(value):
             self.latest[value] = made
         elif layout != self.latest[value].layout:
             self.latest[value] = made if layout == made.layout else self._convert(value, self.latest[value], layout)
@@ -213,7 +220,7 @@ class _Emitter:
             purpose = "weights" if is_weight else "gradients" if value.wire else ""
             held = self._route(self._types[key], held, layout, items, purpose)
         held = self._cast(held, value.spec.dtype, items)
-        self._append(items, movable=is_weight and early)
+        self._append(items, movable=is_weight and early, stays=is_weight and self._has_kept_copy(value))
         return held
 
     def _route(self, tensor: TensorType, held: _Held, layout: Layout, items: list[Item], purpose: str) -> _Held:

@@ -120,6 +120,7 @@ class Transfer:
 
     local: list[list[Instruction]] = field(default_factory=lambda: [[]])
     exchanges: list[Exchange] = field(default_factory=list)
+    stays: bool = False  # its buffer would be in memory for long in any case
 
 
 class End(NamedTuple):

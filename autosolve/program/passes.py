@@ -14,6 +14,7 @@ from costmodels.model import CostModel
 
 # A transfer is given this many times its predicted time before anything waits for it.
 SLACK = 1.5
+STAYING_DISCOUNT = 16
 
 
 def finish(draft: Draft, costs: CostModel, room: int | None = None, tight: Program | None = None) -> Program:
@@ -21,7 +22,7 @@ def finish(draft: Draft, costs: CostModel, room: int | None = None, tight: Progr
 
     `tight` is the program for a room of 0, if that is at hand. The draft is not changed.
     """
-    sizes = [_footprint(item) for item in (*draft.forward, *draft.backward) if isinstance(item, Transfer)]
+    sizes = [_bytes(item) for item in (*draft.forward, *draft.backward) if isinstance(item, Transfer)]
     # More than a few of the largest transfers, or those of one block in many, is of no use.
     window = 0 if room == 0 else max(2 * max(sizes, default=0), sum(sizes) // 32)
     allowances: dict[Item | _Half, int] = {}
@@ -41,7 +42,11 @@ def finish(draft: Draft, costs: CostModel, room: int | None = None, tight: Progr
 
 
 def _footprint(transfer: Transfer) -> int:
-    """The most bytes that it holds while in flight."""
+    """The most bytes that it holds while in flight, or a small part of them if they stay anyway."""
+    return _bytes(transfer) // STAYING_DISCOUNT + 1 if transfer.stays else _bytes(transfer)
+
+
+def _bytes(transfer: Transfer) -> int:
     return max(one.bytes + sum(piece.step.copied_before for piece in one.pieces) for one in transfer.exchanges)
 
 

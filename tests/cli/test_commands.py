@@ -75,7 +75,7 @@ def test_plan_prints_saves_and_obeys_its_flags(cli):
 
 
 def test_recipe_flags_bring_the_mesh_and_compare_lists_the_others(cli):
-    flags = [*TINY, "--cluster", "2xH100", "--gap", "0.05"]
+    flags = [*TINY, "--set", "layers=2", "--cluster", "2xH100", "--gap", "0.05"]
     recipe = ["--tp", "2", "--no-sequence-parallel", "--recompute", "0.5"]
     found = json.loads(cli("plan", *flags, *recipe, "--compare", "--json")[1])
     assert found["mesh"] == {"tp": 2} and (found["recipe"]["sequence_parallel"], found["recipe"]["recompute"]) == (

@@ -181,7 +181,7 @@ def test_a_recurrence_is_one_operator_in_float32_too():
     function, *operands = recurrence(torch.nn.LSTM(2, 3), 50, 3, 2)
     operands = [operand.detach().float().requires_grad_() for operand in operands]
     names = [operation.name for operation in check_function(function, *operands, meshes=[(2,)], tolerance=1e-4)]
-    assert [name for name in names if name != "aten.full"] == ["recurrence", "recurrence_backward"]
+    assert [name for name in names if name not in ("aten.full", "aten.clone")] == ["recurrence", "recurrence_backward"]
 
 
 def test_packed_sequences_are_refused():

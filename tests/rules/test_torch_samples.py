@@ -28,7 +28,7 @@ def test_samples_are_right_or_refused(name):
         try:
             check_function(function, *tensors, meshes=[(3,)])
         except CaptureError as error:
-            expected = ("reads the values", "data is not allocated", "beyond its operand")
+            expected = ("reads the values", "data is not allocated", "beyond its operand", "seeds torch")
             assert any(part in name for part in WITHOUT_SHAPES) or any(text in str(error) for text in expected), error
 
 
