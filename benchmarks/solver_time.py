@@ -46,9 +46,9 @@ class Case:
 CASES = {
     "block 32x8": Case(workloads.block, (32, 8), 0.03),
     "gpt2 2x4": Case(partial(workloads.decoder, "gpt2", 8, 1024), (2, 4)),
-    "llama-8b 8": Case(workloads.llama, (8,), options={"memory": "1TB"}),
     "llama-8b 8x8": Case(workloads.llama, (8, 8), 0.5),
-    "llama-8b 8x8 halfway": Case(workloads.llama, (8, 8), 1.5, halfway=True),
+    "llama-8b 8x8 halfway gap=0.01": Case(workloads.llama, (8, 8), 1.5, {"gap": 0.01}, halfway=True),
+    "llama-8b 8x8 halfway": Case(workloads.llama, (8, 8), halfway=True),
     "llama-8b 8x8 320 layers": Case(partial(workloads.llama, layers=320), (8, 8), options={"memory": "1TB"}),
     "llama-8b 8x4x8": Case(workloads.llama, (8, 4, 8), 3),
     "llama-8b 8x4x8 time_limit=1": Case(workloads.llama, (8, 4, 8), 1.5, {"time_limit": 1}),

@@ -5,7 +5,7 @@ If the plan without a limit fits, that is all. Otherwise:
 1. How much to recompute is searched around the ILP. Each rung of the ladder has a price in seconds per byte. The ILP
    is solved without a limit but with memory at that price, which is quick and buys every saving that is cheaper than
    recomputing. The ladder is climbed as far as that solution needs.
-2. The ILP is solved under the limit on that rung, and on neighbouring ones while they could be better.
+2. The ILP is solved under the limit on that rung, and on a neighbouring one if a quick look says that it is better.
 
 The ILP counts bytes by variable, so it misses some aliasing, and the buffers of redistributions in flight. The
 simulator misses neither, so the ILP's own limit is moved by what the two disagree on.
@@ -26,10 +26,12 @@ from autosolve.planner.sharing import Trial, best_trial, next_share
 from autosolve.planner.workbench import Result, Variant, Workbench
 from autosolve.report.progress import solver_progress
 from autosolve.solver import NoSolution, Problem, Solution, descend, evaluate, solve
+from autosolve.space.overlap import LEAST_SHARE
 
 MAX_ROUNDS = 4  # of moving the ILP's limit
 MAX_HEIGHTS = 4
-MARGIN = 0.004  # of the limit, left free at first so that one solve is usually enough
+MARGIN = 0.001  # of the limit, given up on each move so that few are needed
+DOUBT = 0.02  # of the limit: the most that it is moved before a solution under it has been seen
 # Differences in step time below this share are not worth another solve.
 NEGLIGIBLE = 0.004
 MISJUDGED = 0.015
@@ -50,7 +52,9 @@ class Fitter:
         if free.candidate.roomy.simulation.peak_memory <= self.limit:
             return free
         found = self._climb(free)
-        return free if free.peak <= self.limit and (not found or free.step_time <= found.step_time) else found
+        if free.solution.peak > 1.5 * self.limit or free.peak > self.limit:
+            return found
+        return self._faster(free, found)
 
     def _unlimited(self) -> Result:
         """Also settles the share of the weights' traffic that the objective counts."""
@@ -66,14 +70,16 @@ class Fitter:
         bench.share = best_trial(trials).share
         return best_trial(trials).result
 
-    def _solve(self, variant: Variant, limit: float | None, start: Sequence[int] | None = None) -> Result | None:
+    def _solve(
+        self, variant: Variant, limit: float | None, start: Sequence[int] | None = None, gap: float = 0.0
+    ) -> Result | None:
         options, began = self.options, time.monotonic()
         try:
             with self.bench.timings.of("solving"), solver_progress() as progress:
                 solution = solve(
                     variant.formulation.problem(limit),
                     time_limit=max(self.seconds_left, 1e-3),
-                    gap=options.gap,
+                    gap=max(options.gap, gap),
                     solver=options.solver,
                     start=start,
                     progress=progress,
@@ -100,55 +106,64 @@ class Fitter:
     def _variant(self, rungs: Sequence[Rung]) -> Variant:
         return self.bench.variant(self.bench.prescribed | recomputed_by(rungs))
 
-    def _first_height(self, rungs: list[Rung], limit: float) -> int:
-        """Along a flight of rungs of like price, the peak falls evenly from its foot to its top."""
+    def _first_height(self, rungs: list[Rung]) -> tuple[int, float]:
+        """Also the price of memory there. Along a flight of rungs of like price, the peak falls evenly."""
+        price = 0.0
         for foot, top in flights(rungs):
+            price = rungs[(foot + top) // 2].price
             if self.seconds_left <= 0:
                 break
-            price = rungs[(foot + top) // 2].price
-            if (highest := self._priced(self._variant(rungs[:foot]), price).peak) <= limit:
-                return foot
-            if (lowest := self._priced(self._variant(rungs[:top]), price).peak) <= limit:
-                return foot + math.ceil((top - foot) * (highest - limit) / (highest - lowest))
-        return len(rungs)
+            if (highest := self._priced(self._variant(rungs[:foot]), price).peak) <= self.limit:
+                return foot, price
+            if (lowest := self._priced(self._variant(rungs[:top]), price).peak) <= self.limit:
+                return foot + math.ceil((top - foot) * (highest - self.limit) / (highest - lowest)), price
+        return len(rungs), price
 
     def _climb(self, free: Result) -> Result | None:
         ladders = Ladders(self.bench.dataflow, self.bench.modes)
         rungs = ladders.ladder(free.candidate.variant.formulation, free.solution.choices)
-        # How far the counts differ on a much larger plan says little.
-        unseen = (free.least_peak - free.solution.peak) * min(1, self.limit / free.least_peak)
-        self.unseen = max(0, min(unseen, 0.02 * self.limit)) + MARGIN * self.limit
-        tried: dict[int, Result | None] = {}
-
-        def at(height: int) -> Result | None:
-            if height not in tried:
-                tried[height] = self._under_limit(self._variant(rungs[:height]))
-            return tried[height]
-
-        height = self._first_height(rungs, self.limit - self.unseen)
-        for height in (height, (height + len(rungs) + 1) // 2, len(rungs)):  # noqa: B020
-            if best := at(height):
+        first, price = self._first_height(rungs)
+        for height in dict.fromkeys((first, (first + len(rungs) + 1) // 2, len(rungs))):
+            variant = self._variant(rungs[:height])
+            priced = self._priced(variant, price) if rungs else free.solution
+            guide = Result(self.bench.candidate(variant, priced.choices), priced) if rungs else free
+            # A solution of quite another size says little about how the two counts differ at the limit.
+            self.unseen = max(-DOUBT * self.limit, min(guide.least_peak - priced.peak, DOUBT * self.limit))
+            if best := self._under_limit(variant, priced.choices):
                 break
-        while best and self.seconds_left > 0 and len(tried) < MAX_HEIGHTS:
-            others = (other for other in self._neighbours(ladders, rungs, height, best, free) if other not in tried)
-            if (other := next(others, None)) is None:
+        else:
+            return None
+        tried = {height}
+        while self.seconds_left > 0 and len(tried) < MAX_HEIGHTS:
+            others = [other for other in self._neighbours(ladders, rungs, height, best) if other not in tried]
+            other = next((other for other in others if self._is_promising(recomputed_by(rungs[:other]), best)), None)
+            if other is None:
                 break
-            if (result := self._faster(best, at(other))) is not best:
+            tried.add(other)
+            if (result := self._faster(best, self._under_limit(self._variant(rungs[:other])))) is not best:
                 height, best = other, result
-        return best and self._rebalanced(self._polished(best, free))
+        return self._rebalanced(best)
+
+    def _is_promising(self, recomputed: dict[str, str], best: Result) -> bool:
+        """A quick look, with the operators' strategies held as they are."""
+        found = self._solve(
+            self.bench.held_variant(recomputed, best.candidate), self.limit - self.unseen, gap=NEGLIGIBLE / 2
+        )
+        return found is not None and found.solution.cost < best.solution.cost - NEGLIGIBLE * best.step_time
 
     def _rebalanced(self, best: Result) -> Result:
-        """If the step takes longer than the objective has it, traffic that was counted as hidden is not.
+        """If the step takes longer than the objective has it, the objective is wrong about overlap.
 
-        Either there is no memory left to overlap in, or saving memory has added more traffic than compute hides.
+        Either there is no memory left to overlap in, or saving memory has changed how much traffic there is to hide.
         """
         bench, limit = self.bench, self.limit - self.unseen
         if self._is_misjudged(best) and best.step_time > (1 + NEGLIGIBLE) * best.candidate.roomy.simulation.step_time:
             lower = min(limit, best.solution.peak) - (best.candidate.roomy.simulation.peak_memory - self.limit)
             if (other := self._faster(best, self._solve(best.candidate.variant, lower))) is not best:
                 best, limit = other, lower
-        if self._is_misjudged(best) and bench.share < 1:
-            bench.share = (1 + 2 * bench.share) / 3
+        end = 1.0 if Trial.of(best, bench.hiding.seconds).slope > 0 else LEAST_SHARE
+        if self._is_misjudged(best) and bench.hiding.seconds and abs(end - bench.share) > 0.1:
+            bench.share = (end + bench.share) / 2
             best = self._faster(best, self._solve(bench.variant(best.candidate.variant.recomputed), limit))
         return best
 
@@ -172,37 +187,26 @@ class Fitter:
                 break
         return best
 
-    def _neighbours(
-        self, ladders: Ladders, rungs: list[Rung], height: int, best: Result, free: Result
-    ) -> Iterator[int]:
+    def _neighbours(self, ladders: Ladders, rungs: list[Rung], height: int, best: Result) -> Iterator[int]:
         """Heights that could be better, the likeliest first."""
         measured = ladders.ladder(best.candidate.variant.formulation, best.solution.choices)
         saves = {(rung.block, rung.mode): rung.bytes for rung in measured}
         below, above = rungs[:height][::-1], rungs[height:]
         needed = itertools.accumulate(saves.get((rung.block, rung.mode), rung.bytes) for rung in below)
-        if spare := sum(total <= self.limit - self.unseen - best.solution.peak for total in needed):
-            yield height - spare
-        noticeable = NEGLIGIBLE * best.step_time
-        if sum(rung.seconds for rung in below) > noticeable:
-            yield height - _stride(below, noticeable)
-        if above and self._is_pressed(best, free):
-            yield height + _stride(above, noticeable)
+        spare = sum(total <= self.limit - self.unseen - best.solution.peak for total in needed)
+        noticeable = 2 * NEGLIGIBLE * best.step_time
+        strides = [-spare, -_stride(below, noticeable), _stride(above, noticeable)]
+        return (height + stride for stride in dict.fromkeys(strides) if stride)
 
-    def _is_pressed(self, result: Result, free: Result) -> bool:
-        """Whether the limit forces the ILP to a dearer choice, which more recomputation might spare it."""
-        unlimited = free if result.candidate.variant is free.candidate.variant else None
-        cost = (unlimited.solution if unlimited else self._priced(result.candidate.variant, 0.0)).cost
-        return result.solution.cost - cost > 2 * NEGLIGIBLE * result.step_time
-
-    def _under_limit(self, variant: Variant) -> Result | None:
+    def _under_limit(self, variant: Variant, start: Sequence[int] | None = None) -> Result | None:
         """The best that fits with this much recomputed."""
         limit = self.limit - self.unseen
         for attempt in range(MAX_ROUNDS):
-            found = self._solve(variant, limit)
+            found = self._solve(variant, limit, start)
             if found is None or found.peak <= self.limit:
                 return found
             self.unseen = found.least_peak - found.solution.peak
-            limit = min(limit, found.solution.peak) - (found.least_peak - self.limit) * 2**attempt
+            limit = min(limit, found.solution.peak) - (found.least_peak - self.limit + MARGIN * self.limit) * 2**attempt
             if self.seconds_left <= 0:
                 break
         return None

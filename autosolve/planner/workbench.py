@@ -12,7 +12,7 @@ from autosolve.errors import InputError
 from autosolve.layout.layouts import Sharding
 from autosolve.layout.routes import Router
 from autosolve.planner.options import Options
-from autosolve.program.emission import emit
+from autosolve.program.emission import Draft, emit
 from autosolve.program.instructions import Program
 from autosolve.program.passes import finish
 from autosolve.program.simulation import Simulation, simulate_program
@@ -130,6 +130,16 @@ class Workbench:
             self._variants[key] = Variant(recomputed, formulation)
         return self._variants[key]
 
+    def held_variant(self, recomputed: dict[str, str], like: "Candidate") -> Variant:
+        """One in which every operation keeps the strategy that it has in `like`."""
+        with self.timings.of("tables"):
+            solved = like.variant.formulation
+            hints = {op.key: solved.choices[op].texts[like.picks[variable]] for op, variable in solved.variable.items()}
+            chooser = Chooser(self.options.mesh, self.costs, self.options.optimizer, self.chooser.restriction, hints)
+            return Variant(
+                recomputed, Formulation(recompute(self.dataflow, recomputed), chooser, self.router, solved.pricing)
+            )
+
     def candidate(self, variant: Variant, picks: Sequence[int]) -> "Candidate":
         return Candidate(self, variant, picks)
 
@@ -145,8 +155,10 @@ class Candidate:
 
     def __init__(self, bench: Workbench, variant: Variant, picks: Sequence[int]) -> None:
         self.bench, self.variant, self.picks = bench, variant, picks
-        with bench.timings.of("program"):
-            self._draft = emit(variant.formulation, picks)
+
+    @cached_property
+    def _draft(self) -> Draft:
+        return emit(self.variant.formulation, self.picks)
 
     def _schedule(self, room: int | None) -> Schedule:
         bench, tight = self.bench, self.tight.program if room else None

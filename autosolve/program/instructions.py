@@ -137,6 +137,7 @@ class Program:
     ends: dict[Operation, End]
     forward: list[Instruction] = field(default_factory=list)
     backward: list[Instruction] = field(default_factory=list)
+    overwrites: dict[Instruction, int] = field(default_factory=dict)  # the operand that takes an operator's result
 
     def new_register(self, size: float, view_of: int | None = None) -> int:
         number = len(self.registers)

@@ -1,11 +1,12 @@
 """Decides which memory may be overwritten or handed out, so that only the copies that are needed are made."""
 
-from autosolve.program.instructions import Exchange, Finish, Program, Register, Start, Store
+from autosolve.program.instructions import Compute, Exchange, Finish, Instruction, Program, Register, Start, Store
+from autosolve.program.overwriting import keeps_apart, operands_like_result
 from costmodels.model import CostModel
 
 
 def settle_ownership(program: Program, costs: CostModel) -> None:
-    """An all-reduce may overwrite, and a gradient may keep, only memory that nothing else will look at."""
+    """An all-reduce or an operator may overwrite, and a gradient may keep, only memory that nothing else looks at."""
     instructions = [*program.forward, *program.backward]
     registers = program.registers
     # The results of one bucket lie side by side in its buffer, and each is its own as far as others are concerned.
@@ -20,13 +21,27 @@ def settle_ownership(program: Program, costs: CostModel) -> None:
     last_read = {memory_of(r): i for i in instructions if not isinstance(i, Finish) for r in i.inputs}
     foreign = {memory_of(end.register) for operation, end in program.ends.items() if operation.kind == "source"}
     in_flight: dict[Exchange, set[int]] = {}
+    maybe_shared = {memory_of(r) for i in instructions if not keeps_apart(i) for r in (*i.inputs, *i.outputs)}
+
+    def is_last_reader(instruction: Instruction, memory: int) -> bool:
+        return last_read[memory] is instruction and not any(memory in s for s in (foreign, *in_flight.values()))
+
     for instruction in instructions:
+        for index in operands_like_result(instruction) if isinstance(instruction, Compute) else ():
+            memories, (result,) = list(map(memory_of, instruction.inputs)), instruction.outputs
+            memory, size = memories[index], registers[result].bytes
+            is_alone = memories.count(memory) == 1 and registers[memory].bytes == size and memory not in maybe_shared
+            if is_alone and is_last_reader(instruction, memory):
+                program.overwrites[instruction] = index
+                registers[result] = Register(size, instruction.inputs[index])
+                separate.add(result)
+                break
         if isinstance(instruction, Finish):
             del in_flight[instruction.exchange]
         if not isinstance(instruction, Start | Store):
             continue
         memory = memory_of(instruction.inputs[0])
-        is_free = last_read[memory] is instruction and not any(memory in s for s in (foreign, *in_flight.values()))
+        is_free = is_last_reader(instruction, memory)
         if isinstance(instruction, Store):
             size = registers[instruction.inputs[0]].bytes
             is_own = is_free and registers[memory].bytes == size

@@ -31,7 +31,7 @@ def finish(draft: Draft, costs: CostModel, room: int | None = None, tight: Progr
         for time, (one, live) in enumerate(zip((*tight.forward, *tight.backward), Lifetimes(tight).profile())):
             # In backward, weights and gradients are both on their way.
             allowances[one] = max(0, min(window, (room - live) // (1 if time < len(tight.forward) else 2)))
-    program = replace(draft.program, registers=list(draft.program.registers))
+    program = replace(draft.program, registers=list(draft.program.registers), overwrites={})
     scheduler = _Scheduler(program, costs, window, allowances)
     # Fetching a weight early is the mirror image of finishing a gradient late.
     program.forward = scheduler.expand(scheduler.overlap(draft.forward[::-1], "weights")[::-1])

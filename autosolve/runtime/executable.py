@@ -21,7 +21,7 @@ from autosolve.program.instructions import (
     Trim,
 )
 from autosolve.runtime.collectives import bind_exchange, bind_trim
-from autosolve.runtime.operators import bind_operator, bind_view, with_seed
+from autosolve.runtime.operators import bind_operator, bind_overwriting, bind_view, with_seed
 from autosolve.runtime.world import World
 from autosolve.space.dataflow import Operation
 
@@ -97,6 +97,8 @@ class Executable:
         match instruction:
             case Compute(operation=operation, splitting=splitting, strategy=strategy):
                 function = self._once(bind_operator, splitting, strategy, mesh, at, device)
+                if instruction in self.program.overwrites:
+                    return bind_overwriting(splitting.call, self.program.overwrites[instruction], function)
                 return with_seed(function, operation.key, strategy, at, device) if splitting.call.random else function
             case Reorder(view=view, factors=factors, layout=layout):
                 return self._once(bind_view, view, factors, layout, mesh, at)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autosolve.capture.calls import Call, substitute
 from autosolve.layout.layouts import Coordinate, Factors, Layout, Mesh, local_factors, local_shape
+from autosolve.program.overwriting import WRITING_FORMS
 from autosolve.space.dataflow import View
 from autosolve.space.strategies import Cut, Splitting, Strategy
 
@@ -35,6 +37,21 @@ def bind_operator(
     if call.returns_many:
         return lambda *operands: [result * share for result in function(*operands)]
     return lambda *operands: function(*operands) * share
+
+
+def bind_overwriting(call: Call, index: int, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with its result written over an operand."""
+    form, keyword = WRITING_FORMS[call.target]
+    values = list(call.arguments.values())
+    leading, options = values[: call.positional], dict(list(call.arguments.items())[call.positional :])
+
+    def run(*operands: Tensor) -> Any:
+        target = operands[index]
+        if not (target.is_contiguous() and target.numel()):
+            return function(*operands)
+        return form(*substitute(leading, operands), **options, **{keyword: target})
+
+    return run
 
 
 def _without_work(splitting: Splitting, sizes: dict[str, int], device: torch.device) -> Callable[..., Any]:

@@ -56,6 +56,7 @@ def test_small_gradients_share_a_bucket_and_none_is_copied_needlessly():
     exchanges = [one.exchange for one in program.backward if isinstance(one, Start)]
     assert max(len(exchange.pieces) for exchange in exchanges) >= 6
     assert all(exchange.in_place for exchange in exchanges)
+    assert {one.operation.name for one in program.overwrites} >= {"aten.add.Tensor", "aten.silu_backward"}
     assert not any(one.copies for one in program.backward if isinstance(one, Store))
     # Each weight is cast for forward and perhaps again for backward, and each gradient once.
     assert sum(isinstance(one, Cast) for one in (*program.forward, *program.backward)) <= 3 * (9 * 6 + 3)

@@ -13,10 +13,10 @@ MESHES = [(2,), (3,), (2, 2)]
 
 
 def grid(models):
-    """Each model gets the solved plan on one mesh and a random plan on the others; when thorough, all on all."""
+    """Each model gets the solved plan and a random one on one mesh; when thorough, more on every mesh."""
     for turn, name in enumerate(models):
-        for at, mesh in enumerate(MESHES):
-            seeds = (None, 0, 1) if THOROUGH else (None,) if (turn + at) % len(MESHES) == 0 else (turn,)
+        for mesh in MESHES if THOROUGH else [MESHES[(turn + 1) % len(MESHES)]]:
+            seeds = (None, 0, 1) if THOROUGH else (None, turn)
             yield pytest.param(name, mesh, seeds, id=f"{name}-{mesh}")
 
 

@@ -6,8 +6,9 @@ import transformers
 from torch.distributed.tensor import Replicate, Shard
 
 from tests.parity import check_model
+from tests.rules.checker import THOROUGH
+from tests.zoo.grid import MESHES
 
-MESHES = [(2,), (3,), (2, 2)]
 # Both models compute their loss in float32, and Llama its norms too.
 FLOAT32 = 2e-5
 
@@ -38,9 +39,9 @@ def gpt2(dropout=0.0):
 
 
 @pytest.mark.parametrize("mesh", MESHES, ids=str)
-@pytest.mark.parametrize("build", [llama, padded_llama, gpt2])
+@pytest.mark.parametrize("build", [padded_llama, gpt2])
 def test_solved_and_random_plans_match_one_process(ranks, build, mesh):
-    ranks(torch.Size(mesh).numel()).run(check_model, build, mesh, (None, 0, 1), FLOAT32)
+    ranks(torch.Size(mesh).numel()).run(check_model, build, mesh, (None, 0, 1) if THOROUGH else (None, 1), FLOAT32)
 
 
 @pytest.mark.parametrize("mesh", MESHES, ids=str)

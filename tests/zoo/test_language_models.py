@@ -13,8 +13,8 @@ from autosolve.space.lowering import Ends, lower
 from autosolve.space.strategies import Splitting
 from tests.parity import check_model, random_plan
 from tests.rules.checker import THOROUGH
+from tests.zoo.grid import grid
 
-MESHES = [(2,), (3,), (2, 2)]
 # Most of these models compute their loss, norms or softmax in float32.
 FLOAT32 = 5e-5
 VOCABULARY = 37
@@ -112,17 +112,12 @@ def example(name, tiny=True):
 
 
 MODELS = [*FAMILIES, "lora", "nn.Transformer"]
+SELDOM = {"mistral", "falcon", "distilbert", "deberta-v2", "whisper"}  # much like others here
 
 
-def grid():
-    """Each model gets the solved plan and a random one on one mesh; when thorough, more on every mesh."""
-    for turn, name in enumerate(MODELS):
-        for mesh in MESHES if THOROUGH else [MESHES[(turn + 1) % len(MESHES)]]:
-            seeds = (None, 0, 1) if THOROUGH else (None, turn)
-            yield pytest.param(name, mesh, seeds, id=f"{name}-{mesh}")
-
-
-@pytest.mark.parametrize(("name", "mesh", "seeds"), list(grid()))
+@pytest.mark.parametrize(
+    ("name", "mesh", "seeds"), list(grid([name for name in MODELS if THOROUGH or name not in SELDOM]))
+)
 def test_solved_and_random_plans_match_one_process(ranks, name, mesh, seeds):
     ranks(torch.Size(mesh).numel()).run(check_model, partial(example, name), mesh, seeds, FLOAT32, gap=0.05)
 
