@@ -173,20 +173,6 @@ class Fitter:
     def _faster(self, best: Result, other: Result | None) -> Result:
         return other if other and other.peak <= self.limit and other.step_time < best.step_time else best
 
-    def _polished(self, best: Result, free: Result) -> Result:
-        """Tries the margin too, and a little more in case the ILP counts too much: a much better plan may just fit."""
-        if self.seconds_left <= 0 or not self._is_pressed(best, free):
-            return best
-        limit = self.limit + max(0, best.solution.peak - best.least_peak) + 2 * MARGIN * self.limit
-        for _ in range(MAX_ROUNDS - 1):
-            found = self._solve(best.candidate.variant, limit, best.solution.choices)
-            if found is None or found.peak <= self.limit or found.solution.cost > (1 - NEGLIGIBLE) * best.solution.cost:
-                return self._faster(best, found)
-            limit = found.solution.peak - (found.least_peak - self.limit)
-            if self.seconds_left <= 0 or limit <= self.limit - self.unseen:
-                break
-        return best
-
     def _neighbours(self, ladders: Ladders, rungs: list[Rung], height: int, best: Result) -> Iterator[int]:
         """Heights that could be better, the likeliest first."""
         measured = ladders.ladder(best.candidate.variant.formulation, best.solution.choices)
