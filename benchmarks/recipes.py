@@ -18,8 +18,11 @@ from benchmarks.tables import Table
 CASES = {
     "llama3-8b a": (partial(workloads.decoder, "llama3-8b", 16, 8192), "64xH100", None),
     "llama3-8b b": (partial(workloads.decoder, "llama3-8b", 32, 4096), "16xA100", "40GiB"),
+    "llama3-8b c": (partial(workloads.llama, "llama3-8b", 8, 8192), "8xH100", "40GiB"),
+    "llama3-8b d": (partial(workloads.llama, "llama3-8b", 8, 8192), "8xH100", "50GiB"),
     "llama3-70b": (partial(workloads.decoder, "llama3-70b", 64, 4096), "64xH100", None),
     "gpt3-13b": (partial(workloads.decoder, "gpt3-13b", 32, 2048), "16xA100-40GB", None),
+    "gpt3-6.7b": (partial(workloads.decoder, "gpt3-6.7b", 16, 2048), "8xH100", "28GiB"),
     "gpt3-175b": (partial(workloads.decoder, "gpt3-175b", 256, 2048), "256xA100", None),
     "t5-large a": (partial(workloads.t5, 64, 512), "8xA100", None),
     "t5-large b": (partial(workloads.t5, 64, 512), "8xA100", "8GiB"),
@@ -33,6 +36,7 @@ CASES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="may be repeated (default: all)")
+    parser.add_argument("--time-limit", type=float, default=20, help="seconds of solving for each plan")
     parser.add_argument("--out", type=Path, default=Path("results"), help="a folder for the CSV file")
     flags = parser.parse_args()
     table = Table(flags.out / "recipes.csv")
@@ -40,7 +44,13 @@ def main() -> None:
         build, cluster, memory = CASES[name]
         with torch.device("meta"):
             workload = build()
-        options = {"cluster": cluster, "memory": memory, "precision": "bf16"}
+        options = {
+            "cluster": cluster,
+            "memory": memory,
+            "precision": "bf16",
+            "time_limit": flags.time_limit,
+            "gap": 0.003,
+        }
         others = recipe_plans(*workload, **options)
         solved = autosolve.plan(*workload, **options)
         sizes = [[size for size in plan.mesh.values() if size > 1] for plan in (solved, others[0])]

@@ -107,7 +107,7 @@ def composed(seed):
     return Composed(steps, draw, shape).double(), inputs, {}
 
 
-SEEDS = range(150 if THOROUGH else 15)
+SEEDS = range(150 if THOROUGH else 9)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
