@@ -53,7 +53,6 @@ CASES = {
     "llama-8b 8x4x8": Case(workloads.llama, (8, 4, 8), 3),
     "llama-8b 8x4x8 time_limit=1": Case(workloads.llama, (8, 4, 8), 1.5, {"time_limit": 1}),
     "llama-70b 32x8": Case(partial(workloads.llama, "llama3-70b", 256), (32, 8), 4),
-    "llama-405b 8x16x16x8": Case(partial(workloads.llama, "llama3-405b", 2048), (8, 16, 16, 8)),
 }
 
 

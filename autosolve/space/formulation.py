@@ -21,7 +21,7 @@ from autosolve.space.dataflow import Operation, Value
 from autosolve.space.journeys import Journey, Journeys, Stop, Use, stop_key
 from autosolve.space.overlap import Pricing
 
-MAX_PAIRS = 400_000_000
+MAX_PAIRS = 200_000_000
 MAX_GROUPS = 30_000
 _SHARE = "put the model's repeated layers in an nn.ModuleList so that they share their choices"
 
@@ -94,14 +94,14 @@ class Formulation:
         planner = Journeys(self.chooser, self.router, self.pricing.overlaps, self._new_variable)
         known: dict[Hashable, Journey] = {}
         counts: Counter[Hashable] = Counter()
-        # Stops only add to the pairs between operations, which are known before any table is made.
+        # The pairs between operations are known before any table is made. As many again are allowed for stops.
         linked = {
             (variable, self.variable[user])
             for operation, variable in self.variable.items()
             for value in filter(None, operation.results)
             for _, user, _ in self.uses.get(value, ())
         }
-        _refuse_too_many(sum(len(self._seconds[first]) * len(self._seconds[second]) for first, second in linked))
+        _refuse_too_many(2 * sum(len(self._seconds[first]) * len(self._seconds[second]) for first, second in linked))
         pairs = 0
         for time, operation in enumerate(self.operations):
             self._add_scratch(operation, time)
