@@ -171,6 +171,27 @@ def checkpoint_only_calls(applies: Callable[[], bool]) -> Iterator[None]:
         yield
 
 
+class _InterceptedOperands:
+    def __init__(self, optimizer: Any, change: Callable[..., None]) -> None:
+        self.optimizer, self.change = optimizer, change
+
+    def __call__(self, group: dict[str, Any], *lists: list[torch.Tensor]) -> Any:
+        result = type(self.optimizer)._init_group(self.optimizer, group, *lists)
+        if not torch.compiler.is_compiling():
+            self.change(self.optimizer, group, lists)
+        return result
+
+
+def intercept_step_operands(optimizer: torch.optim.Optimizer, change: Callable[..., None]) -> None:
+    """Calls `change(optimizer, group, lists)` whenever a stock optimizer has listed the tensors that it will update."""
+    vars(optimizer).setdefault("_init_group", _InterceptedOperands(optimizer, change))
+
+
+def release_step_operands(optimizer: torch.optim.Optimizer) -> None:
+    if isinstance(getattr(optimizer, "_init_group", None), _InterceptedOperands):
+        delattr(optimizer, "_init_group")
+
+
 def local_of(tensor: Any) -> torch.Tensor:
     """A DTensor's shard, without the autograd function of `to_local`."""
     local: torch.Tensor = tensor._local_tensor

@@ -3,14 +3,12 @@
 import contextlib
 import functools
 import warnings
-import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from autosolve import trees
 from autosolve.capture import JointGraph, capture
@@ -24,6 +22,7 @@ from autosolve.program.blueprint import Adaptation, Blueprint, router_for
 from autosolve.runtime.agreement import check_same_computation, check_same_inputs
 from autosolve.runtime.bridge import Boundary, Step
 from autosolve.runtime.executable import Executable
+from autosolve.runtime.stepping import watch_steps
 from autosolve.runtime.whole import whole_parameters
 from autosolve.runtime.world import World, broadcast, together
 from autosolve.space.pins import to_placements
@@ -54,9 +53,7 @@ class Runner:
         self._programs: dict[Hashable, Boundary] = {}
         self.original_forward = model.forward
         self._own = {name: vars(model)[name] for name in ("forward", CALL_OVERRIDE) if name in vars(model)}
-        # DTensor's foreach operators count no change, so a step between forward and backward would go unnoticed.
-        hook = register_optimizer_step_post_hook(functools.partial(_count_step, set(map(id, model.parameters()))))
-        weakref.finalize(self, hook.remove)
+        watch_steps(self, model.parameters())
 
     def install(self) -> None:
         @functools.wraps(self.original_forward)
@@ -186,11 +183,6 @@ class Runner:
                     "Finish building the model before parallelize."
                 )
         return places
-
-
-def _count_step(own: set[int], optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    stepped = (p for group in optimizer.param_groups for p in group["params"] if id(p) in own and p.grad is not None)
-    torch.autograd.graph.increment_version(stepped)
 
 
 def _tensor_key(tensor: Tensor) -> Hashable:

@@ -1,0 +1,96 @@
+"""What happens around an optimizer's step on a parallel model's parameters.
+
+DTensor's dispatch costs several times an operator's launch, and Adam runs eight operators for each parameter. An
+elementwise optimizer first collects a group's parameters, gradients and state in lists, and then updates what the lists
+hold. Only those lists are given the local shards, so closures, hooks and checkpoints see DTensors, and a step that
+raises leaves nothing to put back.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from autosolve.torch_internals import intercept_step_operands, local_of, release_step_operands
+
+# Exact classes: a subclass may do anything with the lists, such as take a norm.
+_ELEMENTWISE = (
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.Adamax,
+    optim.AdamW,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.SGD,
+)
+_watched: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
+
+
+def watch_steps(owner: object, parameters: Iterable[Tensor]) -> None:
+    """While `owner` lives, takes part in each optimizer's step on `parameters`."""
+    _watched[owner] = set(map(id, parameters))
+    _install_hooks()
+
+
+@functools.cache
+def _install_hooks() -> None:
+    # For good: if the collector removed a hook while torch goes through them, that step would fail.
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _watched_in(optimizer: optim.Optimizer) -> list[Tensor]:
+    groups = optimizer.param_groups
+    return [one for ids in _watched.values() for group in groups for one in group["params"] if id(one) in ids]
+
+
+def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    # A compiled step dispatches only once.
+    if not torch.compiler.is_compiling() and type(optimizer) in _ELEMENTWISE and _watched_in(optimizer):
+        intercept_step_operands(optimizer, _use_shards)
+
+
+@torch.compiler.disable
+def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    release_step_operands(optimizer)
+    _count_change([one for one in _watched_in(optimizer) if one.grad is not None])
+
+
+def _count_change(parameters: list[Tensor]) -> None:
+    """Lets backward notice a step since forward. It watches DTensors and views of shards, which count apart."""
+    torch.autograd.graph.increment_version([*parameters, *map(_shard_of, parameters)])
+
+
+def _shard_of(tensor: Tensor) -> Tensor:
+    return local_of(tensor) if isinstance(tensor, DTensor) else tensor
+
+
+def _use_shards(optimizer: optim.Optimizer, group: dict[str, Any], lists: Sequence[list[Tensor]]) -> None:
+    """`lists` holds the parameters, then their gradients and each kind of state. Unused kinds are empty."""
+    if type(optimizer) is optim.SGD and group["momentum"]:
+        return  # it files its buffers under the tensors in the first list
+    settings = (*group.values(), getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None))
+    if torch.is_grad_enabled() or any(isinstance(setting, DTensor) for setting in settings):
+        return
+    if all(_line_up(*operands) for operands in zip(*filter(None, lists))):
+        _count_change(lists[0])  # now, since the step may stop halfway
+        for tensors in lists:
+            tensors[:] = map(_shard_of, tensors)
+
+
+def _line_up(parameter: Tensor, *others: Tensor) -> bool:
+    """Whether DTensor would do nothing but pass these tensors' shards to an elementwise operator."""
+    if not isinstance(parameter, DTensor):
+        return not any(isinstance(other, DTensor) for other in others)
+    layout = parameter.placements, parameter.shape, parameter.device_mesh
+    return not any(placement.is_partial() for placement in parameter.placements) and all(
+        (other.placements, other.shape, other.device_mesh) == layout if isinstance(other, DTensor) else not other.dim()
+        for other in others
+    )
