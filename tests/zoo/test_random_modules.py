@@ -12,6 +12,8 @@ from tests.parity import check_model
 from tests.rules.checker import THOROUGH
 
 MESHES = [(2,), (3,), (2, 2)]
+QUICK_SEEDS = 9  # the steps are dealt out among this many modules, however many steps there are
+SEEDS = range(150 if THOROUGH else QUICK_SEEDS)
 
 
 def shifted(x, y, w, ids, dim):
@@ -103,11 +105,9 @@ def composed(seed):
     draw = random.Random(seed)
     shape = draw.randint(2, 5), draw.randint(2, 6), draw.randint(2, 6)
     inputs = torch.randn(shape, dtype=torch.float64), torch.randint(shape[1], shape[:2])
-    steps = draw.sample([STEPS[(2 * seed + at) % len(STEPS)] for at in (0, 1)] + draw.choices(STEPS, k=2), 4)
+    steps = [*STEPS[seed % QUICK_SEEDS :: QUICK_SEEDS], *draw.choices(STEPS, k=2 if THOROUGH else 1)]
+    draw.shuffle(steps)
     return Composed(steps, draw, shape).double(), inputs, {}
-
-
-SEEDS = range(150 if THOROUGH else 9)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
