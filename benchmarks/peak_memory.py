@@ -10,8 +10,8 @@ import torch
 import autosolve
 from autosolve.cli.local_ranks import LocalRanks
 from autosolve.models import ResNetConfig
+from autosolve.suites.live_memory import peak_of_a_step
 from benchmarks import workloads
-from benchmarks.live_memory import peak_of_a_step
 from benchmarks.tables import Table
 
 MODELS = {

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autosolve.cli.published import published_config
 from autosolve.errors import InputError
 from autosolve.models import PRESETS
 from costmodels.files import read_text
@@ -33,11 +34,19 @@ _TASKS = (
 
 
 def build(
-    name: str, changes: dict[str, Any], batch: int, seq: int | None, default_seq: int, device: str
+    name: str,
+    changes: dict[str, Any],
+    batch: int,
+    seq: int | None,
+    default_seq: int,
+    device: str,
+    decoder_seq: int | None = None,
 ) -> tuple[nn.Module, dict[str, Tensor]]:
     """A model in training mode with random fp32 weights, and its keyword inputs. No weights or code are fetched."""
     config = _config(name, changes)
     task, head = _task(name, config)
+    if task != _TASKS[0]:
+        refuse_decoder_seq(name, decoder_seq)
     try:
         with torch.device(device):
             model = head._from_config(config, dtype=changes.get("dtype", torch.float32)).train()
@@ -51,15 +60,23 @@ def build(
             return model, {"pixel_values": pixels, "labels": torch.randint(config.num_labels, (batch,))}
         text = config.get_text_config()
         longest = _longest_sequence(text)
-        if seq and longest and seq > longest:
+        if longest and (asked := max(seq or 0, decoder_seq or 0)) > longest:
             raise InputError(
-                f"--seq {seq} is longer than the {longest} positions of {name}. Lower it, or add "
-                f"--set max_position_embeddings={seq + text.max_position_embeddings - longest}."
+                f"A sequence of {asked} is longer than the {longest} positions of {name}. Shorten it, or set "
+                f"max_position_embeddings={asked + text.max_position_embeddings - longest} with --set or in a "
+                "config.json."
             )
         ids = labels = torch.randint(text.vocab_size, (batch, seq or min(default_seq, longest or default_seq)))
         if task.endswith("CLASSIFICATION"):
             labels = torch.randint(config.num_labels, ids.shape if task.startswith("TOKEN") else (batch,))
+        elif decoder_seq:
+            labels = torch.randint(text.vocab_size, (batch, decoder_seq))
         return model, {"input_ids": ids, "labels": labels}
+
+
+def refuse_decoder_seq(name: str, decoder_seq: int | None) -> None:
+    if decoder_seq:
+        raise InputError(f"{name} is no encoder-decoder, so its decoder's sequence must be 0, not {decoder_seq}.")
 
 
 def _config(name: str, changes: dict[str, Any]) -> Any:
@@ -75,7 +92,10 @@ def _config(name: str, changes: dict[str, Any]) -> Any:
         ) from None
     try:
         file = path / "config.json" if path.is_dir() else path
-        fields = _read(file) if path.exists() else transformers.PreTrainedConfig.get_config_dict(name)[0]
+        if path.exists():
+            fields = _read(file)
+        else:
+            fields = published_config(name) or transformers.PreTrainedConfig.get_config_dict(name)[0]
         if fields.get("model_type") not in transformers.CONFIG_MAPPING:
             raise InputError(
                 f"its model_type, {fields.get('model_type')!r}, is not one that transformers has. A repository's own "
@@ -100,10 +120,18 @@ def _config(name: str, changes: dict[str, Any]) -> Any:
         fields[config.attribute_map.get(field, field)] = value
         if field == "num_hidden_layers" and "layer_types" not in changes:
             fields.pop("layer_types", None)
+        if config.attribute_map.get(field, field) == "num_layers" and "attention_types" in fields.keys() - changes:
+            fields["attention_types"] = _attention_types(config.attention_layers, value)
+            fields.pop("attention_layers", None)
     try:
         return kind.from_dict(fields)
     except Exception as error:
         raise InputError(f"--set makes the configuration of {name} invalid: {' '.join(str(error).split())}") from error
+
+
+def _attention_types(kinds: list[str], layers: Any) -> list[Any]:
+    """GPT-Neo lists the kind of each layer, and refuses a list of another length."""
+    return [[[kinds[index % len(kinds)] for index in range(layers if isinstance(layers, int) else 0)], 1]]
 
 
 def _read(file: Path) -> dict[str, Any]:

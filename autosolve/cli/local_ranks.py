@@ -1,4 +1,4 @@
-"""Real gloo ranks on this machine, which run one function after another."""
+"""Real ranks on this machine, which run one function after another."""
 
 import faulthandler
 import gc
@@ -38,9 +38,12 @@ class LocalRanks:
     server that has imported `preload`, so only the first start in a process pays for importing torch.
     """
 
-    def __init__(self, size: int, *, timeout: float | None = None, preload: Sequence[str] = ()) -> None:
+    def __init__(
+        self, size: int, *, timeout: float | None = None, preload: Sequence[str] = (), backend: str = "gloo"
+    ) -> None:
         self.size = size
         self.timeout = timeout
+        self.backend = backend  # "nccl" gives each rank a GPU
         self._preload = ["torch", "torch.distributed.tensor", *preload]
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
@@ -90,7 +93,7 @@ class LocalRanks:
         store = os.path.join(self._folder.name, "store")
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, self.size, store, self.timeout))
+            process = context.Process(target=_serve, args=(theirs, rank, self.size, store, self.timeout, self.backend))
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -123,7 +126,7 @@ class LocalRanks:
             return _Failure(ChildProcessError(f"Rank {rank} died with status {self._processes[rank].exitcode}."), "")
 
 
-def _serve(pipe: Connection, rank: int, size: int, store: str, timeout: float | None) -> None:
+def _serve(pipe: Connection, rank: int, size: int, store: str, timeout: float | None, backend: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -133,7 +136,9 @@ def _serve(pipe: Connection, rank: int, size: int, store: str, timeout: float | 
     import torch.distributed as dist
 
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size)
     gc.freeze()  # scanning what was imported would copy the pages that the ranks share
     while True:
         try:

@@ -37,6 +37,7 @@ class Subject:
     batch: int | None
     seq: int | None
     devices: int
+    decoder_seq: int | None = None  # of an encoder-decoder; by default as `seq`
 
     @classmethod
     def of(cls, flags: Namespace, devices: int) -> "Subject":
@@ -46,6 +47,10 @@ class Subject:
     def is_function(self) -> bool:
         return bool(re.search(r"\.py(:\w*)?$", self.name))
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.name.lower() in PRESETS or self.name.lower() in RESNETS
+
     def build(self, device: str) -> Example:
         """The model with random weights and inputs on `device`. A user's function chooses its own device."""
         if self.is_function:
@@ -54,6 +59,8 @@ class Subject:
             if field.endswith(("layers", "layer")) and isinstance(value, int) and value > MAX_LAYERS:
                 raise InputError(f"--set {field}={value} is past the limit of {MAX_LAYERS} layers.")
         batch = self.batch or self.devices
+        if self.is_built_in:
+            hugging_face.refuse_decoder_seq(self.name, self.decoder_seq)
         if self.name.lower() in PRESETS:
             config, seq = preset(self.name.lower(), **self.changes), self.seq or DEFAULT_SEQ
             if "positions" not in self.changes:
@@ -70,7 +77,9 @@ class Subject:
                 f"There is no built-in model {self.name!r}. Try {', '.join(nearest)}, or a Hugging Face name with "
                 "its owner, as in openai-community/gpt2."
             )
-        model, kwargs = hugging_face.build(self.name, self.changes, batch, self.seq, DEFAULT_SEQ, device)
+        model, kwargs = hugging_face.build(
+            self.name, self.changes, batch, self.seq, DEFAULT_SEQ, device, self.decoder_seq
+        )
         return Example(model, (), kwargs)
 
     def _resnet(self, batch: int, device: str) -> Example:
@@ -95,7 +104,8 @@ class Subject:
             if not callable(function):
                 own = [n for n, f in inspect.getmembers(module, inspect.isfunction) if f.__module__ == module.__name__]
                 raise InputError(f"{path} has no function {name}. It defines: {', '.join(own) or 'none'}.")
-            keywords = {k: v for k, v in (("batch", self.batch), ("seq", self.seq)) if v is not None} | self.changes
+            sizes = {"batch": self.batch, "seq": self.seq, "decoder_seq": self.decoder_seq}
+            keywords = {key: size for key, size in sizes.items() if size is not None} | self.changes
             try:
                 inspect.signature(function).bind(**keywords)
             except TypeError as error:

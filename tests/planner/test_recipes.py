@@ -9,7 +9,7 @@ from autosolve import Recipe
 from autosolve.models import Decoder, preset
 from autosolve.planner.comparison import recipe_plans
 from autosolve.report.summary import comparison_text
-from benchmarks.live_memory import peak_of_a_step
+from autosolve.suites.live_memory import peak_of_a_step
 from tests.parity import check_model
 from tests.planner.test_planning import decoder, kinds
 from tests.zoo.test_decoders import FLOAT32, gpt2, llama

@@ -1,7 +1,7 @@
 """Measures the peak of live tensor bytes on a CPU rank. The profiler reads several times too high under gloo."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autosolve import trees
+from autosolve.errors import InputError
 from autosolve.torch_internals import DispatchMode, collectives, local_of
 
 
@@ -51,19 +52,22 @@ class LiveMemory(DispatchMode):
         return result
 
 
+def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    output = model(*args, **kwargs)
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise InputError('The model returns no loss to train on. Return a scalar, or a dict with a "loss".')
+    loss.backward()
+    del output, loss
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def peak_of_a_step(model: nn.Module, args: Any, kwargs: Any) -> int:
     """Of the second AdamW step, when the optimizer's state is there."""
     optimizer = torch.optim.AdamW(model.parameters())
-
-    def step() -> None:
-        output = model(*args, **kwargs)
-        (output if isinstance(output, Tensor) else output["loss"]).backward()
-        del output
-        optimizer.step()
-        optimizer.zero_grad()
-
-    step()
+    train_step(model, optimizer, args, kwargs)
     held = trees.tensors_in([[*model.parameters(), *model.buffers()], list(optimizer.state.values()), args, kwargs])
     with LiveMemory(held.values()) as memory:
-        step()
+        train_step(model, optimizer, args, kwargs)
     return memory.peak
