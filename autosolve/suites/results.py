@@ -104,11 +104,11 @@ def read_rows(path: Path, *, exactly: bool = False) -> list[Row]:
         header = [name.strip().lower() for name in next(reader)]
         if missing := [name for name in COLUMNS if header.count(name) != 1]:
             raise InputError(f"The header must have each of these once: {', '.join(missing)}.")
-        if exactly and (len(header) > len(COLUMNS) or "".join(lines[:start]).strip()):
+        if exactly and (sum(map(bool, header)) > len(COLUMNS) or "".join(lines[:start]).strip()):
             raise InputError("It has a title or columns that autosolve bench did not write.")
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
+                if len(cells) != len(header):
                     raise InputError(f"It has {len(cells)} cells, and the header has {len(header)}.")
                 rows.append(_row(dict(zip(header, cells)), decimal_comma=delimiter == ";"))
     except (InputError, csv.Error) as error:
@@ -141,7 +141,7 @@ def _value(name: str, kind: Any, text: str, decimal_comma: bool) -> Any:
     if name in _CHOICES and text.lower() not in _CHOICES[name]:
         raise InputError(f"{name} is {reprlib.repr(text)}; expected {' or '.join(_CHOICES[name])}.")
     if kind is str:
-        text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).removeprefix("'")
+        text = re.sub(r"[\x00-\x1f\x7f-\xa0]", " ", text).removeprefix("'")
         return text.lower() if name in (*_CHOICES, "mode") else text
     if not text and kind is not int:
         return None

@@ -1,0 +1,41 @@
+import pytest
+import transformers
+
+from autosolve import InputError
+from autosolve.cli.subjects import Subject
+
+
+@pytest.fixture(autouse=True)
+def no_download(monkeypatch):
+    monkeypatch.setattr(transformers.PreTrainedConfig, "get_config_dict", lambda name: pytest.fail(f"fetched {name}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "millions"),
+    [
+        ("bert-large-uncased", 335),
+        ("FacebookAI/roberta-large", 355),
+        ("albert-large-v2", 17),
+        ("EleutherAI/gpt-neo-125M", 125),
+        ("EleutherAI/gpt-neo-1.3B", 1316),
+        ("facebook/opt-350m", 331),
+        ("t5-base", 223),
+        ("t5-large", 738),
+    ],
+)
+def test_the_suites_models_are_as_large_as_published(name, millions):
+    model = Subject(name, {}, 1, 8, 1).build("meta").model
+    assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6) == millions
+
+
+def test_gpt_neo_takes_another_number_of_layers():
+    model = Subject("EleutherAI/gpt-neo-125M", {"layers": 3}, 1, 8, 1).build("meta").model
+    assert model.config.attention_layers == ["global", "local", "global"]
+
+
+def test_only_an_encoder_decoder_takes_a_decoders_sequence():
+    inputs = Subject("t5-base", {"layers": 1}, 3, 8, 1, decoder_seq=5).build("meta").kwargs
+    assert (inputs["input_ids"].shape, inputs["labels"].shape) == ((3, 8), (3, 5))
+    for name in ("gpt2", "albert-large-v2"):
+        with pytest.raises(InputError, match="no encoder-decoder"):
+            Subject(name, {}, 3, 8, 1, decoder_seq=5).build("meta")
