@@ -1,7 +1,7 @@
 """Fits the constants in costmodels/fitted.toml to collectives.csv and kernels.csv, and checks them on held-out rows."""
 
 import argparse
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from zlib import crc32
 
@@ -11,62 +11,23 @@ from benchmarks.accuracy import error_report, exit_on_bad_input
 from benchmarks.measurements import NETWORKS, Row, predict, read_table
 from costmodels import catalogue
 from costmodels.files import write_atomically
+from costmodels.fitting import ALL_TO_ALL, ATTENTION, MATMUL, NETWORK, RING, Constants, least_squares
 from costmodels.nodes import node_table, read_node
 
-Constants = dict[str, float]
 FOLDS = 3
-PULL = 0.02  # of the starting values, against one row: it settles what the rows leave open
-OUTLIER = 0.05  # errors above this count linearly, so that a few odd rows do not bend the fit
 # Operators on one machine, and the constants of the device that they decide.
 GROUPS = (
-    (
-        "gemm",
-        "matmul_efficiency matmul_memory_efficiency matmul_latency tile_latency small_tile_efficiency wave_waste",
-    ),
-    (
-        "attention_causal_fwd",
-        "attention_efficiency attention_memory_efficiency attention_latency attention_tile_latency",
-    ),
-    ("add silu_mul rmsnorm", "stream_efficiency copy_efficiency stream_latency"),
-    (
-        "all_reduce all_gather reduce_scatter",
-        "collective_latency link_latency link_ramp link_efficiency quad_efficiency pair_efficiency switch_efficiency",
-    ),
-    ("all_to_all", "all_to_all_latency all_to_all_efficiency"),
+    ("gemm", MATMUL),
+    ("attention_causal_fwd", ATTENTION),
+    ("add silu_mul rmsnorm", ("stream_efficiency", "copy_efficiency", "stream_latency")),
+    ("all_reduce all_gather reduce_scatter", RING),
+    ("all_to_all", ALL_TO_ALL),
 )
-NETWORK_CONSTANTS = "relay_latency network_ramp network_efficiency tree_efficiency send_efficiency"
 
 
 def _guess(name: str) -> float:
     """Where the fit starts for a constant that no relative gives."""
     return 5e-6 if name.endswith(("latency", "link_ramp")) else 0.7
-
-
-def least_squares(residuals: Callable[[Constants], np.ndarray], start: Constants) -> Constants:
-    """Damped Gauss-Newton on the constants' logarithms, reweighted against outliers. Shares stay at most 1."""
-    origin = np.log(list(start.values()))
-    ceiling = np.array([0.0 if name.endswith(("efficiency", "waste")) else np.inf for name in start])
-
-    def errors(point: np.ndarray) -> np.ndarray:
-        return np.concatenate([residuals(dict(zip(start, np.exp(point).tolist()))), PULL * (point - origin)])
-
-    point, current, damping = origin, errors(origin), 1e-2
-    for _ in range(40):
-        jacobian = np.stack([(current - errors(point - 1e-3 * unit)) / 1e-3 for unit in np.eye(len(start))], axis=1)
-        weighted = jacobian.T / np.hypot(current, OUTLIER)
-        gradient = weighted @ current
-        free = np.diag((point < ceiling) | (gradient > 0)).astype(float)
-        while damping < 1e6:
-            step = np.linalg.solve(free @ weighted @ jacobian @ free + damping * np.eye(len(start)), free @ gradient)
-            trial = np.minimum(point - np.clip(step, -1, 1), ceiling)
-            trial_errors = errors(trial)
-            if np.hypot(trial_errors, OUTLIER).sum() < np.hypot(current, OUTLIER).sum() - 1e-4:
-                point, current, damping = trial, trial_errors, damping / 10
-                break
-            damping *= 10
-        else:
-            break
-    return {name: float(f"{value:.3g}") for name, value in zip(start, np.exp(point))}
 
 
 class Fit:
@@ -75,19 +36,19 @@ class Fit:
     def __init__(self, rows: list[Row]) -> None:
         root = catalogue.names()[0]  # every other GPU descends from it
         self.tables: dict[str, Constants] = {
-            "network": {name: _guess(name) for name in NETWORK_CONSTANTS.split()},
-            root: {name: _guess(name) for _, names in GROUPS for name in names.split()},
+            "network": {name: _guess(name) for name in NETWORK},
+            root: {name: _guess(name) for _, names in GROUPS for name in names},
         }
         for gpu in catalogue.names():
             here = [row for row in rows if row.setting.gpu == gpu and row.setting.machines == 1]
             for ops, names in GROUPS:
                 if chosen := [row for row in here if row.op in ops.split()]:
-                    self._fit(chosen, {gpu: self._inherited(gpu, names.split())})
+                    self._fit(chosen, {gpu: self._inherited(gpu, names)})
         if across := [row for row in rows if row.setting.machines > 1]:
             kinds = {kind: {"network_latency": _guess("network_latency")} for _, _, kind, _ in NETWORKS}
             self._fit(across, {"network": dict(self.tables["network"])} | kinds)
 
-    def _inherited(self, gpu: str, names: list[str]) -> Constants:
+    def _inherited(self, gpu: str, names: Sequence[str]) -> Constants:
         """The values that the device has so far, from its relatives."""
         machine, _ = read_node(catalogue.figures(gpu, constants=self.tables))
         unused = () if machine.switch_reduces else ("switch_efficiency",)

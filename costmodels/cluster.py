@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from costmodels.files import read_text
 from costmodels.foreign import is_json, read_json_cluster
 from costmodels.hardware import MAX_DEVICES, Machine, parse_count, parse_label
 from costmodels.nodes import located, lowered, node_table, read_node
-from costmodels.units import format_bandwidth, format_bytes, format_flops
+from costmodels.units import format_bandwidth, format_bytes, format_flops, parse_seconds
 
 VERSION = 1
 LIMIT_BYTES = 4 * 2**20
@@ -28,6 +29,8 @@ class Cluster:
 
     nodes: tuple[tuple[Machine, int], ...]  # runs of equal machines, and their lengths
     note: str = field(default="", compare=False)  # how an ambiguous file was read
+    # Measured seconds, by device name and then by an operator's signature.
+    operators: Mapping[str, Mapping[str, float]] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.nodes, tuple):
@@ -68,7 +71,7 @@ class Cluster:
             raise InputError(
                 f"This is a version {version} cluster, and this release reads {VERSION}. Upgrade autosolve."
             )
-        document = lowered(data, ("version", "nodes", "note"))
+        document = lowered(data, ("version", "nodes", "note", "operators"))
         tables = document.get("nodes")
         if not isinstance(tables, list) or not tables:
             raise InputError('No machines. Add a [[nodes]] table (double brackets) with, say, device = "H100".')
@@ -80,12 +83,16 @@ class Cluster:
                 nodes.append(read_node(table))
         with located("note"):
             note = parse_label(document["note"]) if "note" in document else ""
-        return cls(tuple(nodes), note)
+        with located("operators"):
+            operators = _operators(document.get("operators", {}))
+        return cls(tuple(nodes), note, operators)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON with every figure resolved, so that later changes to the catalogue leave it as it is."""
         note = {"note": self.note} if self.note else {}
-        return {"version": VERSION, **note, "nodes": [node_table(machine, count) for machine, count in self.nodes]}
+        nodes = [node_table(machine, count) for machine, count in self.nodes]
+        operators = {name: dict(times) for name, times in self.operators.items()}
+        return {"version": VERSION, **note, "nodes": nodes} | ({"operators": operators} if operators else {})
 
     @property
     def size(self) -> int:
@@ -109,7 +116,9 @@ class Cluster:
             counts[machine] = counts.get(machine, 0) + count
         kinds = [_describe(machine, count) for machine, count in counts.items()]
         more = [f"{len(kinds) - 3} more kinds of machine"] if len(kinds) > 3 else []
-        return " + ".join(kinds[:3] + more) + (f"\n{self.note}" if self.note else "")
+        timed = sum(len(self.operators.get(name, ())) for name in {machine.device.name for machine in counts})
+        measured = f", with {timed:,} measured operators" if timed else ""
+        return " + ".join(kinds[:3] + more) + measured + (f"\n{self.note}" if self.note else "")
 
     def __repr__(self) -> str:
         return f"<Cluster of {self.describe()}>"
@@ -125,6 +134,17 @@ def detected(device_name: str, memory: int | None, machines: int, devices_per_ma
         )
     table = {"count": machines, "devices": devices_per_machine, "device": name}
     return Cluster.from_dict({"nodes": [table if memory is None else table | {"memory": memory}]})
+
+
+def _operators(tables: object) -> dict[str, dict[str, float]]:
+    if not isinstance(tables, Mapping) or not all(isinstance(times, Mapping) for times in tables.values()):
+        raise InputError('Expected a table of times for each device, as in [operators."H100-SXM-80GB"].')
+    found: dict[str, dict[str, float]] = {}
+    for name, times in tables.items():
+        for signature, seconds in times.items():
+            with located(f"{name}: {signature}"):
+                found.setdefault(parse_label(name), {})[str(signature)] = parse_seconds(seconds)
+    return found
 
 
 def _short(part: str) -> list[dict[str, Any]]:

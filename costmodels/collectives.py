@@ -30,7 +30,11 @@ def algorithms(kind: str, seat: Seat) -> tuple[Curve, Curve]:
     """Two ways to run the collective, of which the library takes the faster; the same twice if there is one."""
     if kind == "all_reduce":
         return _ring(seat, passes=2), _tree(seat)
-    only = _all_to_all(seat) if kind == "all_to_all" else _send(seat) if kind == "send" else _ring(seat, passes=1)
+    if kind in ("all_gather", "reduce_scatter"):
+        share = seat.machine.gather_efficiency if kind == "all_gather" else seat.machine.scatter_efficiency
+        only = _ring(seat, passes=1, efficiency=share)
+    else:
+        only = _all_to_all(seat) if kind == "all_to_all" else _send(seat)
     return only, only
 
 
@@ -59,7 +63,7 @@ def _own_chunk(seat: Seat) -> float:
     return 2 / seat.ranks / (device.memory_bandwidth * device.stream_efficiency)
 
 
-def _ring(seat: Seat, passes: int) -> Curve:
+def _ring(seat: Seat, passes: int, efficiency: float = 1.0) -> Curve:
     """A pass is an all-gather or a reduce-scatter: `ranks - 1` steps, each moving one rank's chunk."""
     machine, local, ranks, machines = seat
     if machines == 1:
@@ -69,7 +73,7 @@ def _ring(seat: Seat, passes: int) -> Curve:
         network = 1 / (local * _port_rate(seat) * machine.network_efficiency)
         per_byte = overlapped(network, (local > 1) / _link_rate(seat))
     slope = passes * (ranks - 1) / ranks * per_byte + (passes == 1) * _own_chunk(seat)
-    return _curve(seat, machine.collective_latency + passes * latency, slope)
+    return _curve(seat, machine.collective_latency + passes * latency, slope / efficiency)
 
 
 def _reduced_inside(seat: Seat) -> float:

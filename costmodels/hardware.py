@@ -3,7 +3,7 @@
 import difflib
 import reprlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field
 from typing import Any
 
 from costmodels.errors import InputError
@@ -99,8 +99,9 @@ def _rates(table: dict[str, Any]) -> tuple[float, ...]:
     return tuple(parse_rate(table[dtype]) for dtype in DTYPES)
 
 
-def _key(parse: Callable[[Any], Any]) -> Any:
-    return field(metadata={"parse": parse})
+def _key(parse: Callable[[Any], Any], default: Any = MISSING) -> Any:
+    """A key with a default may be missing even from a saved plan, and is saved only if it differs."""
+    return field(default=default, metadata={"parse": parse})
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,8 @@ class Device:
     attention_efficiency: float = _key(parse_share)
     attention_latency: float = _key(_latency)
     attention_tile_latency: float = _key(_latency)
+    optimizer_latency: float = _key(_latency, 0.0)
+    optimizer_slowdown: float = _key(parse_positive, 1.0)
 
     def peak_flops(self, dtype: str) -> float:
         """Integers and booleans run at the float32 rate, and a complex product takes four real ones."""
@@ -165,3 +168,5 @@ class Machine:
     relay_latency: float = _key(_latency)
     tree_efficiency: float = _key(parse_share)
     send_efficiency: float = _key(parse_share)
+    gather_efficiency: float = _key(parse_share, 1.0)
+    scatter_efficiency: float = _key(parse_share, 1.0)

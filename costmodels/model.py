@@ -10,7 +10,7 @@ from costmodels.cluster import Cluster
 from costmodels.collectives import KINDS, Seat, algorithms
 from costmodels.errors import InputError
 from costmodels.hardware import Device, parse_share, unknown_name
-from costmodels.kernels import Kernel
+from costmodels.kernels import Kernel, Stream
 from costmodels.nodes import located
 from costmodels.roofline import device_seconds
 
@@ -47,6 +47,7 @@ class CostModel:
         self.memory = int(min(device.memory for device in self._devices) * (1 - MEMORY_RESERVE))
         self.device_type = "cpu" if any(device.device_type == "cpu" for device in self._devices) else "cuda"
         self.launch_seconds = max(device.launch_latency for device in self._devices)
+        self.has_measured_operators = any(device.name in cluster.operators for device in self._devices)
 
         self._kernels: dict[Kernel, float] = {}
         self._seats: dict[tuple[int, ...], set[Seat]] = {}
@@ -62,6 +63,27 @@ class CostModel:
         if seconds is None:
             seconds = self._kernels[kernel] = max(_launched(device, kernel) for device in self._devices)
         return seconds
+
+    def operators(self, kernels: Sequence[Kernel], signatures: Sequence[str]) -> list[float]:
+        """Seconds for each way to split one operator: the time measured under its signature, else `kernel`'s.
+
+        Where only some ways are measured, the others are corrected as the nearest in size was. Otherwise a solver
+        would flee from measured times to hopeful estimates.
+        """
+        by_device = []
+        for device in self._devices:
+            times = self.cluster.operators.get(device.name, {})
+            estimates = [max(_launched(device, kernel), 1e-12) for kernel in kernels]
+            known = {estimate: times[name] for estimate, name in zip(estimates, signatures) if name in times}
+            by_device.append([times.get(name, _corrected(own, known)) for own, name in zip(estimates, signatures)])
+        return [max(column) for column in zip(*by_device)]
+
+    def optimizer_step(self, nbytes: float) -> float:
+        """Seconds to update one parameter, if that reads and writes `nbytes` in all."""
+        return max(
+            device.optimizer_latency + device.optimizer_slowdown * device_seconds(device, Stream(nbytes))
+            for device in self._devices
+        )
 
     def device_seconds(self, kernel: Kernel) -> float:
         """The kernel without `launch_seconds`, as a profiler shows it."""
@@ -135,6 +157,14 @@ def _launched(device: Device, kernel: Kernel) -> float:
     busy = device_seconds(device, kernel)
     # A GPU runs one kernel while the host launches the next; a CPU rank does both itself.
     return busy + device.launch_latency if device.device_type == "cpu" else max(busy, device.launch_latency)
+
+
+def _corrected(estimate: float, measured: dict[float, float]) -> float:
+    """`measured` leads from other estimates to their measured times."""
+    if not measured:
+        return estimate
+    nearest = min(measured, key=lambda other: abs(math.log(other / estimate)))
+    return estimate * measured[nearest] / nearest
 
 
 def _machine_indices(cluster: Cluster, mesh_shape: tuple[int, ...], ranks: Sequence[int] | None) -> list[int]:

@@ -3,7 +3,7 @@
 import contextlib
 import reprlib
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 from costmodels import catalogue
@@ -12,6 +12,7 @@ from costmodels.hardware import DTYPES, Device, Machine, parse_count, parse_labe
 
 _FIGURES = tuple(field for kind in (Device, Machine) for field in fields(kind) if "parse" in field.metadata)
 _KEYS = ("count", "device", *(field.name for field in _FIGURES))
+DEFAULTS = {field.name: field.default for field in _FIGURES if field.default is not MISSING}
 SHORT_DTYPES = ("fp64", "fp32", "tf32", "fp16", "bf16", "fp8")
 
 
@@ -44,7 +45,7 @@ def read_node(table: object) -> tuple[Machine, int]:
     given = lowered(table, _KEYS)
     with located("count"):
         count = parse_count(given.get("count", 1))
-    keys = _catalogue_figures(given)
+    keys: dict[str, Any] = DEFAULTS | _catalogue_figures(given)
     with located("flops"):
         flops = _flops(given.get("flops", {}), keys)
     keys |= given | {"flops": flops}
@@ -58,7 +59,7 @@ def read_node(table: object) -> tuple[Machine, int]:
 
 def _catalogue_figures(given: dict[str, Any]) -> dict[str, Any]:
     if "device" not in given:
-        if all(field.name in given for field in _FIGURES):
+        if all(field.name in given or field.name in DEFAULTS for field in _FIGURES):
             return {}
         raise InputError('The key "device" is missing. Name the nearest catalogue entry, as in device = "H100".')
     with located("devices"):
@@ -88,5 +89,5 @@ def _flops(given: object, defaults: dict[str, Any]) -> dict[str, Any]:
 def node_table(machine: Machine, count: int) -> dict[str, Any]:
     """Every figure, so that `read_node` needs no catalogue."""
     table = {"count": count} | vars(machine.device) | vars(machine)
-    del table["device"]
+    table = {key: value for key, value in table.items() if key != "device" and value != DEFAULTS.get(key)}
     return table | {"flops": dict(zip(DTYPES, machine.device.flops))}

@@ -14,9 +14,9 @@ _OPTIONS = ("cluster", "mesh", "memory", "precision", "optimizer", "copy_efficie
 _RECIPE = ("dp", "tp", "cp", "zero", "sequence_parallel", "recompute")
 
 
-def add_model_flags(parser: ArgumentParser) -> None:
+def add_model_flags(parser: ArgumentParser, name: str = "model") -> None:
     parser.add_argument(
-        "model",
+        name,
         metavar="MODEL",
         help="a built-in name (llama3-8b, gpt3-175b, gpt2, tiny-llama, ...); a Hugging Face name, folder or "
         "config.json; or file.py:function, returning (model, args) or (model, args, kwargs)",

@@ -11,6 +11,7 @@ from autosolve.errors import InputError
 from autosolve.layout.layouts import Layout, Mesh, Sharding, TensorType, from_sharding, local_shape, shardings
 from autosolve.solver.problem import Floats
 from autosolve.space.dataflow import FREE, Anatomy, Operation, Pin
+from autosolve.space.measured import operator_seconds
 from autosolve.space.optimizers import Optimizer
 from autosolve.space.pins import pin_text
 from autosolve.space.strategies import Option, Splitting, Strategy, strategy_text
@@ -28,6 +29,10 @@ class Restriction(Protocol):
     def shardings(self, operation: Operation, choices: list[Sharding]) -> list[Sharding]: ...
 
     def regathers(self, operation: Operation) -> bool | None: ...
+
+    def is_gathered(self, layout: Layout) -> bool: ...
+
+    def accumulators(self, choices: list[Layout]) -> list[Layout]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,11 +98,10 @@ class Chooser:
             self._refuse_too_many(operation, math.prod(map(len, options)))
             strategies = splitting.strategies(options, self.mesh) or [(None,) * len(self.mesh)]
             sizes, scratch = [splitting.sizes(strategy, self.mesh) for strategy in strategies], splitting.rule.scratch
-            kernels = map(splitting.kernel, sizes)
             self._tables[key] = Choices(
                 list(map(strategy_text, strategies)),
                 list(zip(*map(splitting.layouts, strategies))),
-                np.array([self.costs.kernel(kernel) if kernel else 0.0 for kernel in kernels]),
+                np.array(operator_seconds(self.costs, splitting, sizes)),
                 splitting,
                 strategies,
                 scratch=np.array([scratch(own, self.costs.device_type == "cpu") for own in sizes], float)

@@ -1,0 +1,82 @@
+"""Times work on one device, as a training step meets it."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Makes the operands, and returns the work to time. Each call gives work that is run once.
+Trial = Callable[[], Callable[[], Any]]
+
+ROUNDS = 7
+_POOL_BYTES = 128 * 2**20  # more than the last cache holds
+_GPU_BURST = 2e-3  # seconds of launches between two waits for the device
+_MOST_LAUNCHES = 100
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def typical(seconds: Sequence[float]) -> float:
+    """The mean, less the slowest and the fastest: a step adds up its times, so what is often slow must count."""
+    cut = (len(seconds) + 3) // 7
+    return statistics.fmean(sorted(seconds)[cut : len(seconds) - cut])
+
+
+def time_once(trial: Trial, device: torch.device, launches: int = 1) -> float:
+    works = [trial() for _ in range(launches)]
+    synchronize(device)
+    start = perf_counter()
+    for work in works:
+        work()
+    synchronize(device)
+    return (perf_counter() - start) / launches
+
+
+def time_in_turn(trials: Sequence[Trial], device: torch.device) -> list[float]:
+    """Seconds of each. They take turns, so that none runs from a warm cache and a slow moment is shared out.
+
+    A GPU is given a burst of launches, because in a step it works while the host launches the next kernel.
+    """
+    for trial in trials:
+        time_once(trial, device)
+    launches = [
+        min(math.ceil(_GPU_BURST / time_once(trial, device)), _MOST_LAUNCHES) if device.type == "cuda" else 1
+        for trial in trials
+    ]
+    rounds = [[time_once(trial, device, count) for trial, count in zip(trials, launches)] for _ in range(ROUNDS)]
+    return list(map(typical, zip(*rounds)))
+
+
+class Operands:
+    """Tensors cut from a pool, each from a new place. Floats are from 0.5 to 1, and the rest 0: always an index."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._pools: dict[torch.dtype, Tensor] = {}
+        self._next = 0
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> Tensor:
+        """`order` lists the dimensions that take memory, outermost first. The others are expanded."""
+        strides, count = [int(size <= 1) for size in shape], 1
+        for dim in reversed(range(len(shape)) if order is None else order):
+            strides[dim], count = count, count * max(shape[dim], 1)
+        pool = self._pools.get(dtype)
+        if pool is None or len(pool) < count:
+            pool = self._pools[dtype] = self._filled(count, dtype)
+        start = self._next if self._next + count <= len(pool) else 0
+        if dtype.is_floating_point:
+            self._next = start + -(-count // 128) * 128  # kernels are slower on memory that is not aligned
+        return pool.as_strided(shape, strides, start)
+
+    def _filled(self, count: int, dtype: torch.dtype) -> Tensor:
+        if not (dtype.is_floating_point or dtype.is_complex):
+            return torch.zeros(count, dtype=dtype, device=self.device)
+        values = torch.empty(2**16, device=self.device).uniform_(0.5, 1).to(dtype)
+        return values.repeat(-(-max(3 * count, _POOL_BYTES // dtype.itemsize) // len(values)))

@@ -1,0 +1,86 @@
+"""Times the operators of a plan at their local shapes."""
+
+from collections.abc import Callable, Container, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autosolve.calibration.clock import Operands, time_in_turn, time_once
+from autosolve.layout.layouts import Mesh
+from autosolve.planner.api import planning, workbench
+from autosolve.planner.fitting import Fitter
+from autosolve.planner.options import settle
+from autosolve.program.instructions import Compute
+from autosolve.runtime.operators import bind_operator
+from autosolve.space.measured import memory_order, signature
+
+
+class LocalOperator(NamedTuple):
+    compute: Compute
+    mesh: Mesh
+    # For each operand that is a tape: the operator that records it, and which of its results it is.
+    tapes: dict[int, tuple["LocalOperator", int]]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.compute.splitting.sizes(self.compute.strategy, self.mesh)
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    settle(**options)
+
+
+def planned_computes(example: tuple[Any, Any, Any], options: Mapping[str, Any]) -> list[tuple[Compute, Mesh]]:
+    """The operators of the plan that `autosolve.plan` makes, in order."""
+    with planning():
+        program = Fitter(workbench(*example, settle(**options))).best().candidate.fitted.program
+    return [(one, program.mesh) for one in (*program.forward, *program.backward) if isinstance(one, Compute)]
+
+
+def by_signature(computes: list[tuple[Compute, Mesh]]) -> dict[str, LocalOperator]:
+    """One of each, less the views."""
+    found: dict[str, LocalOperator] = {}
+    recorders: dict[Any, tuple[LocalOperator, int]] = {}
+    seen = set()
+    for compute, mesh in computes:
+        splitting, operation = compute.splitting, compute.operation
+        tapes = {index: recorders[value] for index, (value, _) in enumerate(operation.operands) if value in recorders}
+        operator = LocalOperator(compute, mesh, tapes)
+        recorders.update({operation.results[index]: (operator, index) for index in splitting.rule.tapes})
+        if not splitting.rule.aliases and (key := (splitting, compute.strategy, mesh)) not in seen:
+            seen.add(key)
+            found.setdefault(signature(splitting, operator.sizes), operator)
+    return found
+
+
+def time_operators(
+    operators: Mapping[str, LocalOperator], known: Container[str], device: torch.device
+) -> tuple[dict[str, float], dict[str, str]]:
+    """The seconds of those that are not `known`, and the errors of those that do not run on made-up operands."""
+    operands, trials, failures = Operands(device), {}, {}
+    with torch.no_grad():
+        for name, operator in operators.items():
+            if name not in known:
+                try:
+                    time_once(trial := partial(_prepared, operator, operands), device)
+                    trials[name] = trial
+                except Exception as error:
+                    failures[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+        return dict(zip(trials, time_in_turn(list(trials.values()), device))), failures
+
+
+def _prepared(operator: LocalOperator, operands: Operands) -> Callable[[], Any]:
+    splitting, strategy, mesh = operator.compute.splitting, operator.compute.strategy, operator.mesh
+    sizes, at = operator.sizes, tuple(size - 1 for size in mesh)
+    # The first rank's shards are the largest. Among equals, the last one's queries see the most keys.
+    if splitting.sizes(strategy, mesh, at) != sizes:
+        at = (0,) * len(mesh)
+    values: list[Tensor] = [
+        operands.new(shape, spec.dtype, memory_order(spec, shape))
+        for spec, shape in zip(splitting.call.inputs, splitting.shapes(sizes))
+    ]
+    for index, (recorder, result) in operator.tapes.items():
+        values[index] = _prepared(recorder, operands)()[result]  # a tape plays only once
+    return partial(bind_operator(splitting, strategy, mesh, at, operands.device), *values)

@@ -1,0 +1,150 @@
+"""Writes measured figures into a TOML cluster file, and leaves the rest of its text as it is."""
+
+import datetime
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tomlkit
+from tomlkit.items import Table
+
+from costmodels import catalogue
+from costmodels.cluster import Cluster
+from costmodels.errors import InputError
+from costmodels.fitting import Figures
+from costmodels.hardware import Machine
+from costmodels.nodes import DEFAULTS, lowered, node_table, read_node
+from costmodels.units import format_bandwidth, format_flops, format_seconds
+
+_HEADER = """\
+# A cluster file for --cluster or cluster=, written by `autosolve calibrate`. A tag in brackets says where a figure
+# came from. What is left out comes from the catalogue's entry for the device. Edit freely: calibrating again changes
+# only the figures that it measures.
+"""
+_TAG = re.compile(r"#\s*(?P<ours>\[(?:measured|nccl-tests) [-\d]+(?P<was>, was [^\]]*)?\])?\s*(?P<rest>.*)")
+_MEANINGS = {
+    "count": "machines",
+    "devices": "in each machine",
+    "memory": "of one device",
+    "flops": "dense matmul peak",
+    "memory_bandwidth": "reads plus writes",
+    "launch_latency": "to start one operator",
+    "matmul_efficiency": "share of flops that large matmuls reach",
+    "attention_efficiency": "share of flops that attention reaches",
+    "stream_efficiency": "share of memory_bandwidth that elementwise operators reach",
+    "copy_efficiency": "share of memory_bandwidth that a redistribution's copies reach",
+    "optimizer_latency": "of an optimizer's step, for each parameter",
+    "optimizer_slowdown": "of an optimizer's step, against elementwise operators",
+    "link_bandwidth": "one way, per device, inside a machine",
+    "link_latency": "of one hop inside a machine",
+    "collective_latency": "to start a collective",
+    "network_bandwidth": "one way, per machine",
+    "network_latency": "of one hop between machines",
+    "host_bandwidth": "one way, between a device and the host",
+    "disk_bandwidth": "reading and writing, per machine",
+}
+
+
+class ClusterText:
+    """The text of a cluster file, with its comments, as it is being changed."""
+
+    def __init__(self, text: str) -> None:
+        self._document = tomlkit.parse(text)
+        self.tables: list[Any] = list(self._document[_spelt(self._document, "nodes")])  # type: ignore[arg-type]
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "ClusterText":
+        """A new file that states only what the catalogue does not."""
+        document = tomlkit.parse(_HEADER + "\n")
+        document.update({"note": cluster.note} if cluster.note else {})
+        document["nodes"] = nodes = tomlkit.aot()
+        for machine, count in cluster.nodes:
+            nodes.append(table := tomlkit.table())
+            for key, value in _shortest_table(machine, count).items():
+                table[key] = _written(key, value, exactly=True)
+                if key in _MEANINGS:
+                    table.item(key).comment(_MEANINGS[key])
+        text = cls(document.as_string())
+        for name, times in cluster.operators.items():
+            text.set_operators(name, times)
+        return text
+
+    def __str__(self) -> str:
+        return self._document.as_string()
+
+    def cluster(self) -> Cluster:
+        return Cluster.load(str(self))
+
+    def stated(self, index: int) -> dict[str, Any]:
+        """What a [[nodes]] table itself says."""
+        return lowered(self.tables[index].unwrap())
+
+    def figures(self, index: int) -> Figures:
+        """Every figure of a [[nodes]] table."""
+        return DEFAULTS | node_table(*read_node(self.stated(index)))
+
+    def set_figures(self, index: int, figures: Figures, source: str) -> None:
+        """A value that a person wrote stays in the comment."""
+        table = self.tables[index]
+        for key, value in figures.items():
+            spelt, was, rest = _spelt(table, key), "", _MEANINGS.get(key, "")
+            if spelt in table:
+                old = table.item(spelt)
+                tag = _TAG.fullmatch(getattr(getattr(old, "trivia", None), "comment", "") or "#")
+                assert tag
+                was, rest = (tag["was"] or "") if tag["ours"] else f", was {_one_line(old.unwrap())}", tag["rest"]
+                if isinstance(old.unwrap(), Mapping):  # it may be a table of its own, or dotted keys
+                    del table[spelt]
+            table[spelt] = _written(key, value)
+            if isinstance(table, Table):  # an inline table has no room for comments
+                table.item(spelt).comment(f"[{source} {datetime.date.today()}{was}] {rest}".strip())
+
+    def set_operators(self, device: str, times: Mapping[str, float]) -> None:
+        key = _spelt(self._document, "operators")
+        if times and key not in self._document:
+            self._document.add(tomlkit.nl())
+            self._document.add(tomlkit.comment("Measured operators, at their local shapes. They replace estimates."))
+            self._document[key] = tomlkit.table(is_super_table=True)
+        tables: Any = self._document.get(key)
+        for signature, seconds in times.items():
+            if device not in tables:
+                tables[device] = {}
+            tables[device][signature] = _time(seconds)
+
+
+def _spelt(table: Mapping[str, Any], key: str) -> str:
+    """The key as the file spells it."""
+    return next((own for own in table if own.strip().lower() == key), key)
+
+
+def _one_line(value: Any) -> str:
+    return ", ".join(f"{key} {own}" for key, own in value.items()) if isinstance(value, Mapping) else str(value).strip()
+
+
+def _shortest_table(machine: Machine, count: int) -> Figures:
+    table = node_table(machine, count)
+    try:
+        head = {"count": count, "devices": machine.devices, "device": catalogue.full_name(machine.device.name)}
+    except InputError:
+        return table
+    usual = node_table(*read_node(head))
+    return head | {key: value for key, value in table.items() if value != usual.get(key)}
+
+
+def _time(seconds: float) -> str:
+    return format_seconds(seconds).replace(" ", "").replace(",", "")
+
+
+def _written(key: str, value: Any, exactly: bool = False) -> Any:
+    """With a unit and three digits; or `exactly`, as a bare number."""
+    if key == "flops":
+        rates = tomlkit.inline_table()
+        rates.update({dtype: rate if exactly else format_flops(rate).replace(" ", "") for dtype, rate in value.items()})
+        return rates
+    if exactly:
+        return value
+    if key.endswith("bandwidth"):
+        return format_bandwidth(value).replace(" ", "")
+    if key.endswith("memory"):
+        return f"{value / 2**30:.4g}GiB"
+    return _time(value) if key.endswith(("latency", "link_ramp")) else value
