@@ -51,7 +51,7 @@ def on_rank(name: str, hardware: Path, operators: Path, steps: int) -> list[dict
     subject, rows, steppers = MODELS[name], {}, {}
     flags = ["--model", subject.name, "--batch", subject.batch, "--seq", subject.seq]
     flags += [f"--set={field}={value}" for field, value in subject.changes.items()]
-    for label, fields in PLANS.items():
+    for fields in PLANS.values():
         calibrate(operators, *flags, *(f"--{field}={value}" for field, value in fields.items()))
     for label, fields in PLANS.items():
         torch.manual_seed(0)

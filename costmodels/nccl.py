@@ -4,6 +4,7 @@ import math
 import re
 import reprlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -28,8 +29,13 @@ _USED = ("all_reduce", *_SHARED_OUT, "send")
 _ROUNDING = 0.00501  # of a bandwidth that is printed with two decimals
 
 _LAUNCHER = re.compile(r"^\s*(?:\d+:(?=\s|#|$)|\[\d+,\d+\]<std(?:out|err)>:)?\s*")  # srun -l, mpirun --tag-output
-_NCCL_MESSAGE = re.compile(r"(?:^|\s)\S+:\d+:\d+ \[\d+\] (?:\S+ )?NCCL .*")
-_ROW = re.compile(r"\d+\s+\d+(?:\s|$)|\d+$")
+# HOST:PID:THREAD [DEVICE] NCCL ..., perhaps glued to the last cell that a row had printed.
+_NCCL_MESSAGE = re.compile(
+    r"(?:^|(?<=\s)(?!-1|N/A|0\D)|(?<=\s-1)|(?<=\sN/A)|(?<=\s0))\S+:\d+:\d+ \[\d+\] (?:\S+ )?NCCL .*"
+)
+_ROW = re.compile(r"[^#\s]\S* \S+ (?:u?int\d+|half|float|double|bfloat16|fp?8\w+)(?: |$)")
+_START_OF_ROW = re.compile(r"\d+(?: \d+(?: |$)|$)")
+_REST_OF_ROW = re.compile(r"[\d.e+]+ \d+\.\d")  # a time and a bandwidth
 _RANK = re.compile(
     r"#\s*rank\s+(\d{1,9})\s+(?:group\s+(\d+)\s+)?pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s+\[.*?\]\s*(.*)", re.I
 )
@@ -83,14 +89,32 @@ def read_log(path: Path) -> list[Run]:
     return used
 
 
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Without prefixes and NCCL's messages. A row is printed in parts, and is joined if messages came between them."""
+    first, begun = 0, ""
+    for number, raw in enumerate(read_text(path, LIMIT_BYTES).split("\n"), 1):
+        line = " ".join(_LAUNCHER.sub("", raw[:2000].replace("\ufeff", ""), 1).split())
+        line, interrupted = _NCCL_MESSAGE.subn("", line) if "NCCL" in line else (line, 0)
+        if not line:
+            continue
+        if begun and not _REST_OF_ROW.match(line):
+            yield first, begun
+            begun = ""
+        first, begun = first if begun else number, f"{begun} {line}".strip()
+        if not (interrupted and _ROW.match(begun.lower())):
+            yield first, begun
+            begun = ""
+    if begun:
+        yield first, begun
+
+
 def _sections(path: Path) -> list[_Section]:
     sections, rows = [_Section(1)], 0
-    for number, raw in enumerate(read_text(path, LIMIT_BYTES).split("\n"), 1):
-        line = _LAUNCHER.sub("", raw[:2000].replace("\ufeff", ""), 1)
-        line = (_NCCL_MESSAGE.sub("", line) if "NCCL" in line else line).strip()
-        text, section = " ".join(line.lower().split()), sections[-1]
+    for number, line in _lines(path):
+        text, section = line.lower(), sections[-1]
+        in_table = section.columns and not section.closed
         try:
-            if _ROW.match(text):
+            if (_ROW.match(text) and text[0].isdigit()) or (in_table and _START_OF_ROW.match(text)):
                 if section.closed:
                     sections.append(section := _Section(number))
                 if (rows := rows + 1) > MAX_ROWS:
