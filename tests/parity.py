@@ -1,20 +1,22 @@
 """Compares a parallel model with the same model in one process. These functions run on ranks."""
 
+import contextlib
 import copy
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import autosolve
 from autosolve import solver, trees
-from autosolve.planner import api, plan_file
+from autosolve.planner import api, plan_file, plans
 from autosolve.planner.options import settle
 from autosolve.planner.workbench import Result
 from autosolve.runtime import world
+from autosolve.torch_internals import DispatchMode
 
 
 def whole(tensor):
@@ -37,7 +39,7 @@ def random_plan(model, args, kwargs, mesh, seed, recomputed=None, **options):
     return autosolve.Plan(**plan_file.from_text(world.broadcast(text), "a test"))
 
 
-class Collectives(TorchDispatchMode):
+class Collectives(DispatchMode):
     """Counts the collectives that run, by kind and bytes, and notes their dtypes."""
 
     KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
@@ -108,6 +110,12 @@ def assert_same_step(parallel, plain, args, kwargs=None, tolerance=1e-9):
     return collectives
 
 
+def _identity_checked_once():
+    """Checking a model against its plan takes a capture, with the same outcome on every rank."""
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    return contextlib.nullcontext() if is_last else mock.patch.object(plans, "check_same_model", lambda *_: None)
+
+
 def check_model(build, mesh, seeds=(None,), tolerance=1e-9, recomputed=None, **options):
     """Checks the solved plan (seed `None`) and random ones. `build()` gives `(model, args, kwargs)`.
 
@@ -117,10 +125,11 @@ def check_model(build, mesh, seeds=(None,), tolerance=1e-9, recomputed=None, **o
     original, args, kwargs = build()
     for seed in seeds:
         plain, model = copy.deepcopy(original), copy.deepcopy(original)
-        if seed is None:
-            autosolve.parallelize(model, args, kwargs, mesh=mesh, **options)
-        else:
-            random_plan(model, args, kwargs, mesh, seed, recomputed, **options).apply(model)
+        with _identity_checked_once():
+            if seed is None:
+                autosolve.parallelize(model, args, kwargs, mesh=mesh, **options)
+            else:
+                random_plan(model, args, kwargs, mesh, seed, recomputed, **options).apply(model)
         plan = autosolve.plan_of(model)
         try:
             ran = assert_same_step(model, plain, args, kwargs, tolerance).seen

@@ -11,6 +11,7 @@
 Arguments and results are pickled, so return plain tensors and not DTensors.
 """
 
+import gc
 import os
 
 from autosolve.cli.local_ranks import LocalRanks
@@ -21,7 +22,26 @@ PRELOAD = [
     "torch.distributed.checkpoint",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
+    "autosolve.planner.api",
+    "tests.parity",
 ]
+
+
+def settle_heap():
+    """Hides what earlier tests imported and cached from the collector, and from `apply`, which scans the heap."""
+    gc.set_threshold(50_000)
+    gc.collect()
+    gc.freeze()
+
+
+def _on_a_settled_heap(function, /, *args, **kwargs):
+    settle_heap()
+    return function(*args, **kwargs)
+
+
+class Pool(LocalRanks):
+    def run(self, function, /, *args, **kwargs):
+        return super().run(_on_a_settled_heap, function, *args, **kwargs)
 
 
 class Pools:
@@ -32,7 +52,7 @@ class Pools:
 
     def __call__(self, size):
         if size not in self._pools:
-            self._pools[size] = LocalRanks(size, timeout=TIMEOUT, preload=PRELOAD)
+            self._pools[size] = Pool(size, timeout=TIMEOUT, preload=PRELOAD)
         return self._pools[size]
 
     def close(self):

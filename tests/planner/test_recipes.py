@@ -106,7 +106,7 @@ def test_plans_get_slower_as_the_limit_falls_until_none_fits():
 @pytest.mark.parametrize(
     ("build", "recipe"),
     [(llama, Recipe(tp=2, zero=3, recompute="full")), (gpt2, Recipe(cp=2, zero=1, recompute="selective"))],
-    ids=str,
+    ids=["llama", "gpt2"],
 )
 def test_recipes_train_to_the_same_gradients(ranks, build, recipe):
     ranks(4).run(check_model, build, None, tolerance=FLOAT32, recipe=recipe, gap=0.05)

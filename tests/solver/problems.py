@@ -10,20 +10,22 @@ from autosolve.solver import Edge, Load, Problem
 
 
 def measure(problem, choices):
+    """The cost and the peak. With an array for each node's choice, those of many assignments at once."""
     cost = sum(costs[choice] for costs, choice in zip(problem.costs, choices))
     cost += sum(edge.costs[choices[edge.first], choices[edge.second]] for edge in problem.edges)
-    live = np.zeros(max((int(load.spans.max(initial=0)) for load in problem.loads), default=0) + 1)
+    live = np.zeros((max((int(load.spans.max(initial=0)) for load in problem.loads), default=0) + 1, *np.shape(cost)))
     for load in problem.loads:
         for start, end in load.spans:
             live[start:end] += load.bytes[choices[load.node]]
-    return cost, live.max()
+    return cost, live.max(0)
 
 
 def allowed(problem):
     """The cost and the peak of every allowed assignment."""
-    everything = itertools.product(*(range(len(costs)) for costs in problem.costs))
-    measured = {choices: measure(problem, choices) for choices in everything}
-    return {choices: result for choices, result in measured.items() if result[0] < math.inf}
+    everything = list(itertools.product(*(range(len(costs)) for costs in problem.costs)))
+    costs, peaks = measure(problem, np.array(everything).T)
+    results = zip(costs.tolist(), peaks.tolist())
+    return {choices: result for choices, result in zip(everything, results) if result[0] < math.inf}
 
 
 def optimum(problem):

@@ -41,7 +41,9 @@ def gpt2(dropout=0.0):
 @pytest.mark.parametrize("mesh", MESHES, ids=str)
 @pytest.mark.parametrize("build", [padded_llama, gpt2])
 def test_solved_and_random_plans_match_one_process(ranks, build, mesh):
-    ranks(torch.Size(mesh).numel()).run(check_model, build, mesh, (None, 0, 1) if THOROUGH else (None, 1), FLOAT32)
+    # The next test solves on every mesh.
+    seeds = (None, 0, 1) if THOROUGH else (None, 1) if mesh == (2,) else (1,)
+    ranks(torch.Size(mesh).numel()).run(check_model, build, mesh, seeds, FLOAT32)
 
 
 @pytest.mark.parametrize("mesh", MESHES, ids=str)
