@@ -92,7 +92,7 @@ def _words(line: str) -> list[str]:
 
 
 def _whole(field: str, text: str, least: int, most: int, other_forms: str = "") -> int:
-    if not (re.fullmatch(r"\s*[0-9]{1,12}\s*", text) and least <= int(text) <= most):
+    if not (re.fullmatch(r"[0-9]{1,12}", text := text.strip()) and least <= int(text) <= most):
         raise InputError(f"{field} has {reprlib.repr(text)}; give a whole number from {least} to {most}{other_forms}.")
     return int(text)
 

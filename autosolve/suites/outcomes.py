@@ -58,6 +58,8 @@ def failed(error: Exception) -> Outcome:
         "can't allocate memory" in str(error)
     )
     cause = str(error) if isinstance(error, AutosolveError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, InfeasibleError):
+        cause = " ".join(cause.splitlines()[:2])  # the advice that follows is about options that a suite lacks
     return Outcome("oom" if out_of_memory else "fail", cause=one_line(cause))
 
 

@@ -134,14 +134,14 @@ def _row(cells: dict[str, str], decimal_comma: bool) -> Row:
 
 
 def _value(name: str, kind: Any, text: str, decimal_comma: bool) -> Any:
-    text = text.strip()
+    text = re.sub(r"[\x00-\x1f\x7f-\xa0]", " ", text).strip()
     numeric = text.replace(",", ".") if decimal_comma else text
     if name == "checkpointing":
         return parse_checkpointing(numeric)
     if name in _CHOICES and text.lower() not in _CHOICES[name]:
         raise InputError(f"{name} is {reprlib.repr(text)}; expected {' or '.join(_CHOICES[name])}.")
     if kind is str:
-        text = re.sub(r"[\x00-\x1f\x7f-\xa0]", " ", text).removeprefix("'")
+        text = text.removeprefix("'").strip()
         return text.lower() if name in (*_CHOICES, "mode") else text
     if not text and kind is not int:
         return None

@@ -43,6 +43,7 @@ def test_an_expression_means_what_it_does_in_python(text, values):
         f"\ufeff# it's a comment\r\n\r\n  {LINE}  # and one more\r\n",
         "MEGATRON\tt5-large\t'2, 4, 2'\t\"1024\"\t512\tmin\\(8*n,20\\)\t.340",
         LINE.replace(" 1024 ", "\xa01024\xa0"),
+        LINE.replace("2,4", "2\x1c,4"),  # white space to `re`, but not to `int`
         f"{LINE}\n{LINE}",
     ],
 )

@@ -38,6 +38,7 @@ def test_text_stays_text(path, text):
         lambda text: text.replace(",", ";").replace(".", ","),
         lambda text: "Results\n\n" + text.replace(",", "\t"),
         lambda text: text.replace("mode,", "Mode, ").replace(",ok,", ',"OK",').replace(",16,", ",16.0,"),
+        lambda text: text.replace("megatron", "\0megatron").replace("tensor parallel", "tensor\xa0parallel"),
         lambda text: "".join(f"notes,{line}\n" for line in text.splitlines()),
     ],
 )
