@@ -1,5 +1,7 @@
 """The Python state of a model: what a program depends on, and what forward does to it that no program repeats."""
 
+import itertools
+import operator
 import types
 import warnings
 from collections.abc import Hashable, Iterator
@@ -16,13 +18,14 @@ from autosolve.errors import CaptureError
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {CALL_OVERRIDE, RUNNER}
 _CLASS_ATTRIBUTES = (int, float, str, types.FunctionType)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks_of = operator.itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_OWN_KEYS = frozenset([bool, int, str, type(None)])  # most attributes; with its type, such a value describes itself
 
 
 def state_key(model: nn.Module) -> Hashable:
-    """Differs when anything about the model has changed that could change its graph."""
+    """Differs when anything about the model has changed that could change its graph. Made in every step."""
     tensors: dict[int, int] = {}
-    modules = list(model.modules())
+    modules = _modules_in(model)
     # Each object is described once: Hugging Face modules all hold the same large configuration.
     seen: dict[int, Any] = {id(module): (index, module) for index, module in enumerate(modules)}
 
@@ -38,20 +41,36 @@ def state_key(model: nn.Module) -> Hashable:
     key: list[Any] = [torch.get_default_dtype(), *torch_internals.global_module_hooks()]
     for module in modules:
         state = vars(module)
-        key += [module, type(module), *state["_modules"].items()]
-        for name, value in state.items():
-            if name not in _BOOKKEEPING and not (module is model and name == "forward"):
-                key += [
-                    name,
-                    tensor_key(value) if isinstance(value, torch.Tensor) else trees.describe(value, inner_key, seen),
-                ]
-        for name in ("_parameters", "_buffers"):
-            key += map(tensor_key, state[name].values())
-        for hook in (hook for name in _HOOKS for hook in state[name].values()):
-            key.append(trees.describe(hook, inner_key, seen))
-    for cls in dict.fromkeys(cls for module in modules for cls in type(module).__mro__[:-2]):
+        key += module, type(module), *state["_modules"].items()
+        for name in itertools.filterfalse(_BOOKKEEPING.__contains__, state):
+            value = state[name]
+            if type(value) in _OWN_KEYS:
+                key += name, type(value), value
+            elif id(value) in seen:  # before isinstance, which such a configuration makes slow
+                key += name, seen[id(value)][0]
+            elif isinstance(value, torch.Tensor):
+                key += name, tensor_key(value)
+            elif not (module is model and name == "forward"):
+                key += name, trees.describe(value, inner_key, seen)
+        if state["_parameters"] or state["_buffers"]:
+            key += map(tensor_key, [*state["_parameters"].values(), *state["_buffers"].values()])
+        for hooks in filter(None, _hooks_of(state)):
+            key += [trees.describe(hook, inner_key, seen) for hook in hooks.values()]
+    kinds = dict.fromkeys(map(type, modules))
+    for cls in dict.fromkeys(cls for kind in kinds for cls in kind.__mro__[:-2]):
         key += [value for value in vars(cls).values() if isinstance(value, _CLASS_ATTRIBUTES)]
     return tuple(key)
+
+
+def _modules_in(model: nn.Module) -> list[nn.Module]:
+    """Each one once, without the dotted names that `modules()` spends its time on."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
 
 
 def _attributes(model: nn.Module) -> Iterator[tuple[str, nn.Module, str, Any]]:
