@@ -50,7 +50,7 @@ class ClusterText:
 
     def __init__(self, text: str) -> None:
         self._document = tomlkit.parse(text)
-        self.tables: list[Any] = list(self._document[_spelt(self._document, "nodes")])  # type: ignore[arg-type]
+        self.tables: list[Any] = list(self._document[_spelt(self._document, "nodes")])
 
     @classmethod
     def of(cls, cluster: Cluster) -> "ClusterText":
@@ -63,7 +63,7 @@ class ClusterText:
             for key, value in _shortest_table(machine, count).items():
                 table[key] = _written(key, value, exactly=True)
                 if key in _MEANINGS:
-                    table.item(key).comment(_MEANINGS[key])
+                    _comment(table, key, _MEANINGS[key])
         text = cls(document.as_string())
         for name, times in cluster.operators.items():
             text.set_operators(name, times)
@@ -96,8 +96,7 @@ class ClusterText:
                 if isinstance(old.unwrap(), Mapping):  # it may be a table of its own, or dotted keys
                     del table[spelt]
             table[spelt] = _written(key, value)
-            if isinstance(table, Table):  # an inline table has no room for comments
-                table.item(spelt).comment(f"[{source} {datetime.date.today()}{was}] {rest}".strip())
+            _comment(table, spelt, f"[{source} {datetime.date.today()}{was}] {rest}".strip())
 
     def set_operators(self, device: str, times: Mapping[str, float]) -> None:
         key = _spelt(self._document, "operators")
@@ -110,6 +109,12 @@ class ClusterText:
             if device not in tables:
                 tables[device] = {}
             tables[device][signature] = _time(seconds)
+
+
+def _comment(table: Any, key: str, text: str) -> None:
+    if isinstance(table, Table):  # an inline table has no room for comments
+        item: Any = table.item(key)
+        item.comment(text)
 
 
 def _spelt(table: Mapping[str, Any], key: str) -> str:

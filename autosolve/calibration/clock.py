@@ -13,6 +13,9 @@ from torch import Tensor
 Trial = Callable[[], Callable[[], Any]]
 
 ROUNDS = 7
+# A shared or throttled machine changes its speed from second to second, so quick rounds go on for this long.
+SECONDS = 4.0
+_MOST_ROUNDS = 60
 _POOL_BYTES = 128 * 2**20  # more than the last cache holds
 _GPU_BURST = 2e-3  # seconds of launches between two waits for the device
 _MOST_LAUNCHES = 100
@@ -50,7 +53,10 @@ def time_in_turn(trials: Sequence[Trial], device: torch.device) -> list[float]:
         min(math.ceil(_GPU_BURST / time_once(trial, device)), _MOST_LAUNCHES) if device.type == "cuda" else 1
         for trial in trials
     ]
-    rounds = [[time_once(trial, device, count) for trial, count in zip(trials, launches)] for _ in range(ROUNDS)]
+    rounds: list[list[float]] = []
+    until = perf_counter() + SECONDS
+    while len(rounds) < ROUNDS or (perf_counter() < until and len(rounds) < _MOST_ROUNDS):
+        rounds.append([time_once(trial, device, count) for trial, count in zip(trials, launches)])
     return list(map(typical, zip(*rounds)))
 
 
@@ -67,16 +73,16 @@ class Operands:
         strides, count = [int(size <= 1) for size in shape], 1
         for dim in reversed(range(len(shape)) if order is None else order):
             strides[dim], count = count, count * max(shape[dim], 1)
-        pool = self._pools.get(dtype)
-        if pool is None or len(pool) < count:
-            pool = self._pools[dtype] = self._filled(count, dtype)
-        start = self._next if self._next + count <= len(pool) else 0
-        if dtype.is_floating_point:
-            self._next = start + -(-count // 128) * 128  # kernels are slower on memory that is not aligned
-        return pool.as_strided(shape, strides, start)
+        if not (dtype.is_floating_point or dtype.is_complex):
+            return torch.zeros(count, dtype=dtype, device=self.device).as_strided(shape, strides)
+        if 4 * count * dtype.itemsize > _POOL_BYTES:
+            return self._filled(count, dtype).as_strided(shape, strides)
+        if dtype not in self._pools:
+            self._pools[dtype] = self._filled(_POOL_BYTES // dtype.itemsize, dtype)
+        start = self._next if self._next + count <= len(self._pools[dtype]) else 0
+        self._next = start + -(-count // 128) * 128  # kernels are slower on memory that is not aligned
+        return self._pools[dtype].as_strided(shape, strides, start)
 
     def _filled(self, count: int, dtype: torch.dtype) -> Tensor:
-        if not (dtype.is_floating_point or dtype.is_complex):
-            return torch.zeros(count, dtype=dtype, device=self.device)
         values = torch.empty(2**16, device=self.device).uniform_(0.5, 1).to(dtype)
-        return values.repeat(-(-max(3 * count, _POOL_BYTES // dtype.itemsize) // len(values)))
+        return values.repeat(-(-count // len(values)))

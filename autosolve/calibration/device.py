@@ -152,7 +152,7 @@ def _optimizer_steps(world: World) -> Iterator[Probe]:
 
 def peaks(device: torch.device) -> dict[str, float]:
     """FLOP/s of a square matmul in each dtype. It grows until it is long enough: a CPU may emulate 16 bits slowly."""
-    operands, rates = Operands(device), {}
+    operands, trials, flops = Operands(device), [], {}
     has_bfloat16 = main_dtype(device) != "float16"
     for dtype in ("float64", "float32", "float16", "bfloat16")[: 3 + has_bfloat16]:
         side = SIDE[device.type] // 16
@@ -161,7 +161,9 @@ def peaks(device: torch.device) -> dict[str, float]:
             if side >= SIDE[device.type] or min(time_once(trial, device) for _ in range(2)) > _PEAK_SECONDS:
                 break
             side *= 2
-        rates[dtype] = 2 * side**3 / time_in_turn([trial], device)[0]
+        trials.append(trial)
+        flops[dtype] = 2 * side**3
+    rates = {dtype: flops[dtype] / seconds for dtype, seconds in zip(flops, time_in_turn(trials, device))}
     rates.setdefault("bfloat16", rates["float32"])
     return rates | {"tfloat32": rates["float32"], "float8": rates["float16"]}
 

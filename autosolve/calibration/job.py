@@ -128,7 +128,7 @@ class Job:
             assert target
             errors = [one for one in disks if isinstance(one, str)]
             target.notes += [f"The disk was not measured: {error} Give --disk another folder." for error in errors[:1]]
-            shared = {"host_bandwidth": statistics.fmean(transfers)}
+            shared: Figures = {"host_bandwidth": statistics.fmean(transfers)}
             shared |= {} if errors else {"disk_bandwidth": min(filter(None, disks))}
             for index in self._tables:
                 figures = target.text.figures(index)

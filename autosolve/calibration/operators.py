@@ -15,6 +15,7 @@ from autosolve.planner.options import settle
 from autosolve.program.instructions import Compute
 from autosolve.runtime.operators import bind_operator
 from autosolve.space.measured import memory_order, signature
+from costmodels.kernels import Attention, Matmul
 
 
 class LocalOperator(NamedTuple):
@@ -40,7 +41,7 @@ def planned_computes(example: tuple[Any, Any, Any], options: Mapping[str, Any]) 
 
 
 def by_signature(computes: list[tuple[Compute, Mesh]]) -> dict[str, LocalOperator]:
-    """One of each, less the views."""
+    """One of each that can be timed."""
     found: dict[str, LocalOperator] = {}
     recorders: dict[Any, tuple[LocalOperator, int]] = {}
     seen = set()
@@ -49,10 +50,19 @@ def by_signature(computes: list[tuple[Compute, Mesh]]) -> dict[str, LocalOperato
         tapes = {index: recorders[value] for index, (value, _) in enumerate(operation.operands) if value in recorders}
         operator = LocalOperator(compute, mesh, tapes)
         recorders.update({operation.results[index]: (operator, index) for index in splitting.rule.tapes})
-        if not splitting.rule.aliases and (key := (splitting, compute.strategy, mesh)) not in seen:
+        if (key := (splitting, compute.strategy, mesh)) not in seen:
             seen.add(key)
-            found.setdefault(signature(splitting, operator.sizes), operator)
+            if _has_fixed_work(operator):
+                found.setdefault(signature(splitting, operator.sizes), operator)
     return found
+
+
+def _has_fixed_work(operator: LocalOperator) -> bool:
+    """A view has none, and that of a product of experts depends on where its indices send the rows."""
+    splitting = operator.compute.splitting
+    kernel = splitting.kernel(operator.sizes)
+    has_indices = any(spec.dtype in (torch.int32, torch.int64) for spec in splitting.call.inputs)
+    return kernel is not None and not (isinstance(kernel, Matmul) and has_indices)
 
 
 def time_operators(
@@ -75,7 +85,7 @@ def _prepared(operator: LocalOperator, operands: Operands) -> Callable[[], Any]:
     splitting, strategy, mesh = operator.compute.splitting, operator.compute.strategy, operator.mesh
     sizes, at = operator.sizes, tuple(size - 1 for size in mesh)
     # The first rank's shards are the largest. Among equals, the last one's queries see the most keys.
-    if splitting.sizes(strategy, mesh, at) != sizes:
+    if not isinstance(splitting.kernel(sizes), Attention) or splitting.sizes(strategy, mesh, at) != sizes:
         at = (0,) * len(mesh)
     values: list[Tensor] = [
         operands.new(shape, spec.dtype, memory_order(spec, shape))

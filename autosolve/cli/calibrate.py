@@ -63,7 +63,7 @@ def run(flags: Namespace) -> int:
             job.measure_hardware(flags.disk or flags.output.parent)
         if flags.model:
             counts = job.measure_operators(example, options, flags.remeasure)._asdict()
-    job.on_first_rank("writing the cluster file", lambda: job.target and _finish(job.target, counts, flags.json))
+    job.on_first_rank("writing the cluster file", lambda: _finish(job.target, counts, flags.json))
     return 0
 
 
@@ -81,7 +81,8 @@ def _check(flags: Namespace) -> None:
         raise InputError(f"--disk {flags.disk} is no folder. Give one on the disk that offload will use.")
 
 
-def _finish(target: "Target", operators: dict[str, int], as_json: bool) -> None:
+def _finish(target: "Target | None", operators: dict[str, int], as_json: bool) -> None:
+    assert target, "only rank 0 has the file"
     cluster = target.save()
     if as_json:
         result = {"file": str(target.path), "cluster": cluster.to_dict(), "changed": list(target.changed)}

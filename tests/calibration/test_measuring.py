@@ -27,7 +27,7 @@ def small_sizes():
         mock.patch.dict(device.ELEMENTS, cpu=2**12),
         mock.patch.dict(links.SIZES, cpu=[2**10, 2**16]),
         mock.patch.dict(links.ROUNDS, cpu=1),
-        mock.patch.multiple(clock, ROUNDS=1, _POOL_BYTES=2**20),
+        mock.patch.multiple(clock, ROUNDS=1, SECONDS=0, _POOL_BYTES=2**20),
         mock.patch.multiple(host, TRANSFER_BYTES=2**20, DISK_BYTES=2**20),
     ):
         yield
