@@ -1,6 +1,9 @@
 """Builds a Hugging Face model, and inputs to train it on, from its configuration alone."""
 
 import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -44,11 +47,12 @@ def build(
 ) -> tuple[nn.Module, dict[str, Tensor]]:
     """A model in training mode with random fp32 weights, and its keyword inputs. No weights or code are fetched."""
     config = _config(name, changes)
-    task, head = _task(name, config)
+    with _offline():
+        task, head = _task(name, config)
     if task != _TASKS[0]:
         refuse_decoder_seq(name, decoder_seq)
     try:
-        with torch.device(device):
+        with torch.device(device), _offline():
             model = head._from_config(config, dtype=changes.get("dtype", torch.float32)).train()
     except Exception as error:
         raise InputError(f"{name} cannot be built from its configuration: {type(error).__name__}: {error}") from error
@@ -72,6 +76,22 @@ def build(
         elif decoder_seq:
             labels = torch.randint(text.vocab_size, (batch, decoder_seq))
         return model, {"input_ids": ids, "labels": labels}
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    """Importing some models, such as GPT-Neo, makes transformers fetch attention kernels from the hub."""
+    from huggingface_hub import constants
+
+    log = logging.getLogger("kernels")  # would warn of each one that it cannot check
+    was_offline, level = constants.HF_HUB_OFFLINE, log.level
+    constants.HF_HUB_OFFLINE = True
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = was_offline
+        log.setLevel(level)
 
 
 def refuse_decoder_seq(name: str, decoder_seq: int | None) -> None:

@@ -1,5 +1,6 @@
+import socket
+
 import pytest
-import transformers
 
 from autosolve import InputError
 from autosolve.cli.subjects import Subject
@@ -7,7 +8,15 @@ from autosolve.cli.subjects import Subject
 
 @pytest.fixture(autouse=True)
 def no_download(monkeypatch):
-    monkeypatch.setattr(transformers.PreTrainedConfig, "get_config_dict", lambda name: pytest.fail(f"fetched {name}"))
+    def refuse(*address, **_):
+        tried.append(address)  # a library may swallow the error
+        raise OSError("no network")
+
+    tried = []
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    yield
+    assert tried == []
 
 
 @pytest.mark.parametrize(
