@@ -1,10 +1,14 @@
 """Measured seconds of a training step on gloo ranks, against torch's DDP, FSDP2 and tensor parallelism.
 
-The contenders take their steps in turn, in shuffled order, and each one's figure is its median.
+The contenders take their steps in turn, in shuffled order, and each one's figure is its median. Those far behind stop
+after a few rounds. The ratio is the median of the ratios within a round, which a change in the machine's load hardly
+moves, and comes with its 95% interval.
 """
 
 import argparse
 import copy
+import gc
+import math
 import random
 import statistics
 import time
@@ -31,6 +35,8 @@ MODELS = {
     "in between": partial(_DECODER, batch=8, seq=64, hidden=512, ffn=1408),
     "large weights, small batch": partial(_DECODER, batch=2, seq=16, hidden=768, ffn=3072),
 }
+WARM_UP, HEATS = 2, 5  # rounds
+IN_REACH = 1.25  # times the fastest of torch's contenders
 
 
 def contenders(model: nn.Module, args: tuple[torch.Tensor, ...]) -> dict[str, tuple[nn.Module, Any]]:
@@ -64,10 +70,28 @@ def stepper(model: nn.Module, args: Any) -> Callable[[], float]:
         model(*args)["loss"].backward()
         optimizer.step()
         optimizer.zero_grad()
-        dist.barrier()
-        return time.perf_counter() - start
+        slowest = torch.tensor(time.perf_counter() - start)
+        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        return slowest.item()
 
     return step
+
+
+def take_turns(steppers: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each one's seconds in each round, the same on every rank."""
+    seconds: dict[str, list[float]] = {label: [] for label in steppers}
+    shuffled = random.Random(rounds).sample  # what a step costs depends on the state in which the last one left malloc
+    for _ in range(rounds):
+        for label in shuffled(list(steppers), len(steppers)):
+            seconds[label].append(steppers[label]())
+    return seconds
+
+
+def median_and_interval(values: list[float]) -> tuple[float, float, float]:
+    """The interval holds the true median with a chance of about 95%, whatever the distribution."""
+    ordered = sorted(values)
+    outside = max(0, round(len(values) / 2 - 0.98 * math.sqrt(len(values))) - 1)
+    return statistics.median(values), ordered[outside], ordered[-1 - outside]
 
 
 def on_rank(name: str, steps: int) -> dict[str, Any]:
@@ -75,20 +99,30 @@ def on_rank(name: str, steps: int) -> dict[str, Any]:
     model, args, _ = MODELS[name]()
     entries = contenders(model, args)
     steppers = {label: stepper(*entry) for label, entry in entries.items()}
-    shuffled = random.Random(0).sample  # what a step costs depends on the state in which the last one left malloc
-    rounds = [
-        {label: steppers[label]() for label in shuffled(list(steppers), len(steppers))} for _ in range(steps + 2)
-    ][2:]
-    seconds = {label: statistics.median(one[label] for one in rounds) for label in steppers}
-    best = min(spent for label, spent in seconds.items() if label != "autosolve")
-    plan = autosolve.plan_of(entries["autosolve"][0])
-    return seconds | {"over_best_other": seconds["autosolve"] / best, "plan": plan._details.amounts_to}
+    take_turns(steppers, WARM_UP)
+    gc.collect()
+    gc.freeze()  # a full collection would land on whoever's turn it is
+    heats = take_turns(steppers, HEATS)
+    others = {label: min(spent) for label, spent in heats.items() if label != "autosolve"}
+    rivals = [label for label, spent in others.items() if spent <= IN_REACH * min(others.values())]
+    final = take_turns({label: steppers[label] for label in ("autosolve", *rivals)}, steps)
+    gc.unfreeze()
+    ratio, low, high = max(
+        median_and_interval([ours / theirs for ours, theirs in zip(final["autosolve"], final[label])])
+        for label in rivals
+    )
+    return {label: statistics.median(spent) for label, spent in (heats | final).items()} | {
+        "over_best_other": ratio,
+        "at_least": low,
+        "at_most": high,
+        "plan": autosolve.plan_of(entries["autosolve"][0])._details.amounts_to,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 1])
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=25, help="rounds between autosolve and its closest rivals")
     parser.add_argument("--out", type=Path, default=Path("results"), help="a folder for the CSV file")
     flags = parser.parse_args()
     table = Table(flags.out / "step_time.csv")

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import autosolve
 from tests.parity import assert_close, scalar_of
+from tests.rules.checker import THOROUGH
 
 PINS = {"0.weight": ("S0",), "0.bias": ("S0",), "2.weight": ("R",), "2.bias": ("S0",)}  # uneven, whole and empty
 
@@ -233,8 +234,8 @@ def nothing_left_behind():
         failed_steps,
         gradients_in_another_layout,
         scaled_gradients,
-        compiled_steps,
         nothing_left_behind,
+        *([compiled_steps] if THOROUGH else []),  # importing the compiler takes seconds
     ],
 )
 def test_steps_follow_one_process(ranks, case):
