@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from autosolve.errors import AutosolveError, CaptureError, InfeasibleError, InputError
 
 if TYPE_CHECKING:
-    from autosolve.planner.api import gathered, parallelize, plan, plan_of, shard_batch
+    from autosolve.planner.api import forward_backward, gathered, parallelize, plan, plan_of, search, shard_batch
     from autosolve.planner.plans import Plan
     from autosolve.rules import register_rule
     from autosolve.runtime.whole import clip_grad_norm_
@@ -20,7 +20,10 @@ _HOMES = {
     "Recipe": "autosolve.space.recipes",
     "clip_grad_norm_": "autosolve.runtime.whole",
     "register_rule": "autosolve.rules",
-    **dict.fromkeys(["gathered", "parallelize", "plan", "plan_of", "shard_batch"], "autosolve.planner.api"),
+    **dict.fromkeys(
+        ["forward_backward", "gathered", "parallelize", "plan", "plan_of", "search", "shard_batch"],
+        "autosolve.planner.api",
+    ),
 }
 
 __all__ = [
@@ -32,11 +35,13 @@ __all__ = [
     "Plan",
     "Recipe",
     "clip_grad_norm_",
+    "forward_backward",
     "gathered",
     "parallelize",
     "plan",
     "plan_of",
     "register_rule",
+    "search",
     "shard_batch",
 ]
 

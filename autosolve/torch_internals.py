@@ -43,6 +43,10 @@ def copy_hooks(source: Any, target: torch.Tensor) -> None:
         target.register_post_accumulate_grad_hook(hook)
 
 
+def has_hooks(parameter: Any) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

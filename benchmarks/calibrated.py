@@ -92,7 +92,7 @@ def summary(rows: list[dict[str, Any]], prediction: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=11)
+    parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--out", type=Path, default=Path("results"), help="a folder for the CSV and the cluster file")
     flags = parser.parse_args()
     table = Table(flags.out / "calibrated.csv")

@@ -14,6 +14,7 @@ import autosolve
 from autosolve import solver, trees
 from autosolve.planner import api, plan_file, plans
 from autosolve.planner.options import settle
+from autosolve.planner.outcomes import Outcome
 from autosolve.planner.workbench import Result
 from autosolve.runtime import world
 from autosolve.torch_internals import DispatchMode
@@ -35,7 +36,7 @@ def random_plan(model, args, kwargs, mesh, seed, recomputed=None, **options):
             picks = solver.sample(problem, np.random.default_rng(seed))
             cost, peak = solver.evaluate(problem, picks)
             result = Result(bench.candidate(variant, picks), solver.Solution(picks, cost, 0.0, peak))
-            text = plan_file.to_text(api.assemble(model, args, kwargs, bench, result))
+            text = plan_file.to_text(api.assemble(model, args, kwargs, bench, Outcome.of(result)))
     return autosolve.Plan(**plan_file.from_text(world.broadcast(text), "a test"))
 
 

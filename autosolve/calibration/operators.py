@@ -9,8 +9,8 @@ from torch import Tensor
 
 from autosolve.calibration.clock import Operands, time_in_turn, time_once
 from autosolve.layout.layouts import Mesh
-from autosolve.planner.api import planning, workbench
-from autosolve.planner.fitting import Fitter
+from autosolve.planner.api import planning, solve, workbench
+from autosolve.planner.naming import computes_of
 from autosolve.planner.options import settle
 from autosolve.program.instructions import Compute
 from autosolve.runtime.operators import bind_operator
@@ -36,8 +36,8 @@ def check_options(options: Mapping[str, Any]) -> None:
 def planned_computes(example: tuple[Any, Any, Any], options: Mapping[str, Any]) -> list[tuple[Compute, Mesh]]:
     """The operators of the plan that `autosolve.plan` makes, in order."""
     with planning():
-        program = Fitter(workbench(*example, settle(**options))).best().candidate.fitted.program
-    return [(one, program.mesh) for one in (*program.forward, *program.backward) if isinstance(one, Compute)]
+        stages = solve(workbench(*example, settle(**options))).stages
+    return [(one, stage.program.mesh) for stage in stages for one in computes_of(stage)]
 
 
 def by_signature(computes: list[tuple[Compute, Mesh]]) -> dict[str, LocalOperator]:

@@ -11,7 +11,7 @@ from autosolve.errors import InputError
 
 Mesh = tuple[int, ...] | dict[str, int]
 _OPTIONS = ("cluster", "mesh", "memory", "precision", "optimizer", "copy_efficiency", "time_limit", "gap", "solver")
-_RECIPE = ("dp", "tp", "cp", "zero", "sequence_parallel", "recompute")
+_RECIPE = ("dp", "tp", "cp", "zero", "sequence_parallel", "recompute", "pp", "micro_batch", "interleave")
 
 
 def add_model_flags(parser: ArgumentParser, name: str = "model") -> None:
@@ -62,6 +62,9 @@ def add_option_flags(parser: ArgumentParser) -> None:
     add("--zero", type=int, choices=range(4), help="the ZeRO stage")
     add("--sequence-parallel", action=BooleanOptionalAction, help="whether --tp may split activations by sequence")
     add("--recompute", metavar="HOW", type=_recompute, help="none, selective, full, or a share of the blocks")
+    add("--pp", metavar="N", type=count, help="pipeline stages")
+    add("--micro-batch", metavar="N", type=count, help="samples for each replica in one pass")
+    add("--interleave", metavar="N", type=count, help="chunks of the model for each stage")
     parser.add_argument("--json", action="store_true", help="print the result alone, as JSON")
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import gc
+import numbers
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -16,15 +18,20 @@ from autosolve.capture import capture
 from autosolve.capture.modules import name_arguments
 from autosolve.errors import InputError
 from autosolve.planner import plan_file
+from autosolve.planner.arrangements import of_recipe
 from autosolve.planner.fitting import Fitter
 from autosolve.planner.identity import identify
-from autosolve.planner.options import ClusterLike, MeshLike, Options, PrecisionLike, settle
+from autosolve.planner.options import ClusterLike, MeshLike, Options, PrecisionLike, check_recipe, settle
+from autosolve.planner.outcomes import Outcome
 from autosolve.planner.plans import Model, Plan, check_plain
 from autosolve.planner.reading import blueprint_of, facts_of
-from autosolve.planner.workbench import Result, Timings, Workbench
+from autosolve.planner.searching import Search
+from autosolve.planner.staging import Stager
+from autosolve.planner.workbench import Timings, Workbench
 from autosolve.runtime import batches, world
 from autosolve.runtime.runner import runner_of, sharding_of
 from autosolve.runtime.weights import Weights
+from autosolve.space.microbatches import batch_size, statistics_warning
 from autosolve.space.recipes import Recipe
 from autosolve.torch_internals import without_dispatch_modes
 
@@ -55,7 +62,38 @@ def plan(
     )
     with planning():
         bench = workbench(model, args, kwargs, options)
-        return assemble(model, args, kwargs, bench, Fitter(bench).best())
+        return assemble(model, args, kwargs, bench, solve(bench))
+
+
+def search(
+    model: nn.Module,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    cluster: ClusterLike | None = None,
+    mesh: MeshLike | None = None,
+    memory: int | str | None = None,
+    precision: "PrecisionLike | None" = None,
+    optimizer: str | None = "adamw",
+    pins: Mapping[str, Any] | None = None,
+    recipe: Recipe | None = None,
+    copy_efficiency: float | None = None,
+    time_limit: float = 60.0,
+    gap: float = 1e-3,
+    solver: str = "cbc",
+) -> list[Plan]:
+    """Plans ranked by step time, over meshes, pipeline stages, micro-batches and offload.
+
+    What `recipe` or `mesh` gives is fixed, and everything else is searched, for `time_limit` seconds at most.
+    """
+    wanted = Recipe() if recipe is None else check_recipe(recipe)
+    if pins and mesh is None:
+        raise InputError("A pin gives a placement for each axis, but search tries many meshes. Give mesh too.")
+    options = settle(cluster, mesh, memory, precision, optimizer, pins, None, copy_efficiency, time_limit, gap, solver)
+    with planning():
+        bench = workbench(model, args, kwargs, replace(options, recompute=wanted.recompute))
+        found = Search(bench, wanted, None if mesh is None else options.axes)
+        return [assemble(model, args, kwargs, bench, outcome, found.notes) for outcome in found.run()]
 
 
 def parallelize(
@@ -108,6 +146,19 @@ def plan_of(model: nn.Module) -> Plan:
     return found
 
 
+def forward_backward(
+    model: nn.Module, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, *, scale: float = 1.0
+) -> Tensor:
+    """Forward and backward for any plan. Adds `scale` times the gradient to `.grad`, and returns the batch's loss.
+
+    Call it on every rank, with the whole batch or the result of `shard_batch`.
+    """
+    _check_call(args, kwargs)
+    if not isinstance(scale, numbers.Real | Tensor):
+        raise InputError(f"scale is {scale!r}; give a number, such as 1 / (the number of batches in a step).")
+    return runner_of(model).forward_backward(tuple(args), dict(kwargs or {}), scale)
+
+
 def shard_batch(model: nn.Module, batch: Any, *, pad: batches.Pad = None) -> Any:
     """Joins each rank's own samples into one batch of DTensors. `pad` gives a fill value for each key."""
     return batches.shard_batch(runner_of(model).world, batch, pad=pad)
@@ -120,12 +171,16 @@ def gathered(model: Model) -> Iterator[Model]:
         yield model
 
 
-def workbench(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options) -> Workbench:
-    check_plain(model)
+def _check_call(args: Any, kwargs: Any) -> None:
     if not isinstance(args, tuple | list):
         raise InputError(f"args must be a tuple of the model's arguments, not a {type(args).__name__}: write (x,).")
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs must be a dict of the model's keyword arguments, not a {type(kwargs).__name__}.")
+
+
+def workbench(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, options: Options) -> Workbench:
+    check_plain(model)
+    _check_call(args, kwargs)
     timings = Timings()
     with timings.of("capture"):
         graph = capture(model, args, kwargs or {}, options.precision, training=options.optimizer is not None)
@@ -139,13 +194,32 @@ def workbench(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] |
     aliases = {name: first_names[id(parameter)] for name, parameter in model.named_parameters(remove_duplicate=False)}
     inputs = trees.tensors_in(name_arguments(model, args, kwargs or {}))
     spread = {name: sharding_of(tensor) for name, tensor in inputs.items() if isinstance(tensor, DTensor)}
-    return Workbench(graph, aliases, spread, options, timings)
+    bench = Workbench(graph, aliases, spread, options, timings)
+    bench.check_recipe()
+    return bench
 
 
-def assemble(model: nn.Module, args: Any, kwargs: Any, bench: Workbench, result: Result) -> Plan:
+def solve(bench: Workbench) -> Outcome:
+    """On the bench's mesh, or in the stages and micro-batches of its recipe."""
+    recipe, batch = bench.options.recipe, batch_size(bench.dataflow)
+    if not recipe or (recipe.pp == 1 and (recipe.micro_batch or batch) * (recipe.dp or 1) >= batch):
+        return Outcome.of(Fitter(bench).best())
+    stager = Stager(bench)
+    even, *uneven = of_recipe(recipe, bench.costs.cluster, batch)
+    others = [stager.best(own) for own in uneven if all(all(stager.shares(crew, own)) for crew in own.crews)]
+    outcomes = [stager.best(even, insist=not any(others)), *others]
+    return min(filter(None, outcomes), key=lambda outcome: outcome.step_time)
+
+
+def assemble(
+    model: nn.Module, args: Any, kwargs: Any, bench: Workbench, outcome: Outcome, notes: Sequence[str] = ()
+) -> Plan:
+    if outcome.statistics:
+        notes = [*notes, statistics_warning(outcome.statistics)]
+        warnings.warn(notes[-1], stacklevel=3)
     with bench.timings.of("report"):
-        facts = facts_of(model, bench, result.candidate, result.solution)
-        blueprint = blueprint_of(bench, result.candidate)
+        blueprint = blueprint_of(bench, outcome)
+        facts = facts_of(model, bench, outcome, blueprint, notes)
         identity = identify(model, args, kwargs or {}, bench.graph, bench.options.optimizer is not None)
     return Plan(**facts, timings=dict(bench.timings), _blueprint=blueprint, _identity=identity)
 

@@ -9,6 +9,7 @@ from torch import nn
 from autosolve.planner.api import assemble, planning, workbench
 from autosolve.planner.fitting import Fitter
 from autosolve.planner.options import settle
+from autosolve.planner.outcomes import Outcome
 from autosolve.planner.plans import Plan
 from autosolve.planner.workbench import Timings, Workbench
 from autosolve.space.recipes import Recipe
@@ -35,5 +36,5 @@ def recipe_plans(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any
         for recipe in usual_recipes(cluster.size, per_machine, first.size_of("batch"), first.size_of("sequence")):
             bench = Workbench(first.graph, first.aliases, first.spread, settle(**options, recipe=recipe), Timings())
             if found := Fitter(bench).search():
-                plans.append(assemble(model, args, kwargs, bench, found))
+                plans.append(assemble(model, args, kwargs, bench, Outcome.of(found)))
     return sorted(plans, key=lambda plan: plan.step_time)

@@ -70,7 +70,8 @@ class Ladders:
         for operation in operations:
             if operation.recomputed and operation.block in seconds:
                 original = self.originals[operation.key]
-                seconds[operation.block] += formulation.choices[original].seconds[picks[formulation.variable[original]]]
+                own = formulation.choices[original].seconds[picks[formulation.variable[original]]]
+                seconds[operation.block] += own * formulation.passes.times
         saved = dict.fromkeys(
             value for operation in operations if operation.backward for value, _ in operation.operands
         )
@@ -81,7 +82,7 @@ class Ladders:
                 shape = local_shape(
                     value.anatomy.factors, layouts[picks[formulation.variable[producer]]], formulation.router.mesh
                 )
-                kept[producer.block] += stored_bytes(value.spec, shape)
+                kept[producer.block] += stored_bytes(value.spec, shape) * formulation.passes.in_flight
         return {block: (seconds[block], kept[block]) for block in seconds}
 
 

@@ -46,6 +46,10 @@ class Options:
     time_limit: float
     gap: float
     solver: str
+    memory_asked: int | None = None  # `memory` is this mesh's; another part of the cluster may have more
+    recompute: str | float | None = None
+    offload: str = "none"
+    even_stages: bool = False  # cut as people do by hand, to price a run that was
 
     @property
     def mesh(self) -> tuple[int, ...]:
@@ -66,13 +70,15 @@ def settle(
     solver: str = "cbc",
 ) -> Options:
     hardware = running_cluster() if cluster is None else Cluster.load(cluster)
-    axes = _axes(mesh, hardware)
+    axes, stages = _axes(mesh, hardware), 1
     if recipe is not None:
-        recipe = _recipe(recipe, hardware.size)
-        if mesh is not None and tuple(axes.values()) != tuple(axes_of(recipe).values()):
-            raise InputError(f"The recipe brings the mesh {axes_of(recipe)}, but mesh is {mesh}. Leave mesh out.")
+        recipe = with_degrees(check_recipe(recipe), hardware.size)
+        stages = recipe.pp or 1
+        whole = ({"pp": stages} if stages > 1 else {}) | axes_of(recipe)
+        if mesh is not None and [size for size in axes.values() if size > 1] != [s for s in whole.values() if s > 1]:
+            raise InputError(f"The recipe brings the mesh {whole}, but mesh is {mesh}. Leave mesh out.")
         axes = axes_of(recipe)
-    if math.prod(axes.values()) != hardware.size:
+    if math.prod(axes.values()) * stages != hardware.size:
         given = "the cluster has" if cluster is not None else "no cluster was given, and this job or machine has"
         raise InputError(
             f"The mesh {'x'.join(map(str, axes.values()))} has {math.prod(axes.values())} devices, but {given} "
@@ -86,12 +92,13 @@ def settle(
     if not (_is_number(gap) and 0 <= gap < 1):
         raise InputError(f"gap is {gap!r}; give a share from 0 up to 1, such as 0.001.")
     check_solver(solver)
-    costs = CostModel(hardware, tuple(axes.values()), copy_efficiency)
+    costs = CostModel(hardware, tuple(axes.values()), copy_efficiency, range(hardware.size // stages))
+    asked = None if memory is None else _memory(memory)
     return Options(
         axes,
         costs,
         copy_efficiency,
-        costs.memory if memory is None else _memory(memory),
+        costs.memory if asked is None else asked,
         _precision(precision),
         None if optimizer is None else OPTIMIZERS[optimizer.lower()],
         parse_pins({} if pins is None else pins, len(axes)),
@@ -99,6 +106,9 @@ def settle(
         float(time_limit),
         float(gap),
         solver,
+        asked,
+        recipe.recompute if recipe else None,
+        (recipe and recipe.offload) or "none",
     )
 
 
@@ -106,17 +116,12 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _recipe(recipe: Any, devices: int) -> Recipe:
+def check_recipe(recipe: Any) -> Recipe:
     if not isinstance(recipe, Recipe):
         raise InputError(f"recipe is {recipe!r}; give an autosolve.Recipe, such as Recipe(tp=8, zero=3).")
-    off = {"pp": (None, 1), "micro_batch": (None,), "interleave": (None, 1), "offload": (None, "none")}
-    for name, values in off.items():
-        if getattr(recipe, name) not in values:
-            raise InputError(
-                f"The recipe has {name}={getattr(recipe, name)!r}, but autosolve does not plan pipelines, "
-                f"micro-batches or offload. Leave {name} out."
-            )
-    return with_degrees(recipe, devices)
+    if recipe.offload not in (None, "none"):
+        raise InputError(f"The recipe has offload={recipe.offload!r}, but autosolve does not plan offload.")
+    return recipe
 
 
 def _memory(memory: int | str) -> int:

@@ -1,9 +1,10 @@
-"""A plan as versioned JSON. docs/formats.md describes it."""
+"""A plan as versioned JSON. docs/plan-file.md describes it."""
 
 import json
 import math
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -11,8 +12,10 @@ from autosolve.capture import Precision
 from autosolve.errors import InputError
 from autosolve.planner.identity import Identity, decode, dtype_name, dtype_named
 from autosolve.program.blueprint import Blueprint
+from autosolve.program.pipelines import Pipeline, StageBlueprint
 from autosolve.report.facts import Collective, Details, Operator, Stage
 from autosolve.report.summary import as_json
+from autosolve.space.dataflow import Passes, Pin
 from autosolve.space.pins import parse_pins, pin_text, to_placements
 from autosolve.space.recipes import Recipe
 from autosolve.space.recomputation import MODES
@@ -26,12 +29,11 @@ _NUMBER = int | float
 
 
 def to_text(plan: Any) -> str:
-    blueprint: Blueprint = plan._blueprint
-    keys = defaultdict(list)
-    for key, choice in blueprint.hints.items():
-        keys[choice].append(key)
+    blueprint: Blueprint | Pipeline = plan._blueprint
+    stages = blueprint.stages if isinstance(blueprint, Pipeline) else ()
+    first = blueprint.stages[0].blueprint if isinstance(blueprint, Pipeline) else blueprint
     dtypes = {
-        name: dtype and dtype_name(dtype) for name, dtype in vars(blueprint.precision).items() if name != "cast_inputs"
+        name: dtype and dtype_name(dtype) for name, dtype in vars(first.precision).items() if name != "cast_inputs"
     }
     document = {
         "format": FORMAT,
@@ -40,19 +42,42 @@ def to_text(plan: Any) -> str:
         "details": vars(plan._details),
         "model": asdict(plan._identity),
         "program": {
-            "cluster": blueprint.cluster.to_dict(),
-            "copy_efficiency": blueprint.copy_efficiency,
-            "precision": dtypes | {"cast_inputs": blueprint.precision.cast_inputs},
-            "share": blueprint.share,
-            "room": blueprint.room,
-            "module_pins": {name: pin_text(pin) for name, pin in blueprint.module_pins.items()},
-            "output_pins": {name: pin_text(pin) for name, pin in blueprint.output_pins.items()},
-            "recomputed": blueprint.recomputed,
-            "choices": keys,
+            "cluster": first.cluster.to_dict(),
+            "copy_efficiency": first.copy_efficiency,
+            "precision": dtypes | {"cast_inputs": first.precision.cast_inputs},
+            "module_pins": _pins(first.module_pins),
+            "output_pins": _pins(first.output_pins),
+            "stages": [_stage(stage.blueprint) | {"shares": stage.shares} for stage in stages] or [_stage(first)],
+            "pipeline": {
+                "micro_batch": blueprint.micro_batch,
+                "cuts": blueprint.cuts,
+                "parameter_pins": _pins(blueprint.parameter_pins),
+            }
+            if isinstance(blueprint, Pipeline)
+            else None,
         },
     }
     # One line for each key keeps the headline figures readable and the long lists short.
     return "{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items()) + "\n}\n"
+
+
+def _pins(pins: Mapping[str, Pin]) -> dict[str, list[str]]:
+    return {name: pin_text(pin) for name, pin in pins.items()}
+
+
+def _stage(blueprint: Blueprint) -> dict[str, Any]:
+    keys = defaultdict(list)
+    for key, choice in blueprint.hints.items():
+        keys[choice].append(key)
+    return {
+        "axes": blueprint.axes,
+        "parameters": _pins(blueprint.parameters),
+        "share": blueprint.share,
+        "room": blueprint.room,
+        "passes": blueprint.passes._asdict(),
+        "recomputed": blueprint.recomputed,
+        "choices": keys,
+    }
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -95,25 +120,91 @@ def _operator(record: dict[str, Any]) -> Operator:
     return Operator(_of(str, record["name"]), _of(str, record["module"]), shapes, _of(_NUMBER, record["seconds"]))
 
 
-def _fields(document: dict[str, Any]) -> dict[str, Any]:
-    mesh, program, details = _mapping(int, document["mesh"]), document["program"], document["details"]
-    shardings: dict[str, Any] = parse_pins(document["placements"], len(mesh))
-    shapes = {name: tuple(_of(int, size) for size in shape) for name, shape in details["parameters"].items()}
+def _row(kind: Any, values: Any) -> tuple[Any, ...]:
+    return tuple(_of(kind, value) for value in _of(list, values))
+
+
+def _any_pins(texts: Mapping[str, list[str]]) -> dict[str, Any]:
+    """Stages may differ in their number of axes."""
+    return {name: parse_pins({name: own}, len(_of(list, own)))[name] for name, own in texts.items()}
+
+
+def _shardings(texts: Mapping[str, list[str]], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    shardings = _any_pins(texts)
     for name, sharding in shardings.items():
         rank = len(shapes[name]) if name in shapes else math.inf
         if not all(dim is None or (isinstance(dim, int) and 0 <= dim < rank) for dim in sharding):
             raise ValueError(f'"{name}" cannot be placed as {pin_text(sharding)}')
-    cluster = Cluster.from_dict(program["cluster"])
-    if math.prod(mesh.values()) != cluster.size or not mesh:
-        raise ValueError(f"its mesh {mesh} is not for its cluster of {cluster.size} devices")
-    if unknown := set(program["recomputed"].values()).difference(MODES):
-        raise ValueError(f"{unknown.pop()!r} is no way to recompute")
+    return shardings
+
+
+def _blueprint(program: dict[str, Any], stages: list[Stage], shapes: Mapping[str, tuple[int, ...]]) -> Any:
+    cluster, precision = Cluster.from_dict(program["cluster"]), program["precision"]
+    dtypes = [precision[name] and dtype_named(precision[name]) for name in ("compute", "reduce", "output")]
+    laid = []
+    for stage, own in zip(stages, _of(list, program["stages"]), strict=True):
+        if unknown := set(own["recomputed"].values()).difference(MODES):
+            raise ValueError(f"{unknown.pop()!r} is no way to recompute")
+        passes = own["passes"]
+        blueprint = Blueprint(
+            cluster,
+            _mapping(int, own["axes"]),
+            _of(_NUMBER | None, program["copy_efficiency"]),
+            Precision(*dtypes, bool(precision["cast_inputs"])),  # type: ignore[call-arg,arg-type]
+            _of(_NUMBER, own["share"]),
+            _of(int | None, own["room"]),
+            _shardings(own["parameters"], shapes),
+            _any_pins(program["module_pins"]),
+            _any_pins(program["output_pins"]),
+            {_of(str, key): choice for choice, keys in own["choices"].items() for key in _of(list, keys)},
+            own["recomputed"],
+            Passes(max(1, _of(int, passes["times"])), *(_of(_NUMBER, passes[name]) for name in Passes._fields[1:])),
+        )
+        laid.append(StageBlueprint(blueprint, stage.ranks, _row(int, own.get("shares", [1]))))
+        size = math.prod(blueprint.mesh) * len(laid[-1].shares)
+        if not (blueprint.mesh and any(laid[-1].shares)) or size != len(stage.ranks) or laid[-1].axes != stage.mesh:
+            raise ValueError(f"its mesh {stage.mesh} is not for its {len(stage.ranks)} devices")
+        if any(len(sharding) != len(blueprint.mesh) for sharding in blueprint.parameters.values()):
+            raise ValueError(f"its placements are not for the mesh {blueprint.axes}")
+    ranks, pipeline = [rank for stage in stages for rank in stage.ranks], program["pipeline"]
+    if len(set(ranks)) < len(ranks) or max(ranks) >= cluster.size or not (pipeline or len(ranks) == cluster.size):
+        raise ValueError(f"its ranks are not those of its cluster of {cluster.size} devices")
+    if lacking := shapes.keys() - {name for stage in laid for name in stage.blueprint.parameters}:
+        raise ValueError(f'no stage holds "{min(lacking)}"')
+    if pipeline is None:
+        (only,) = laid
+        return only.blueprint
+    cuts, size = _row(str, pipeline["cuts"]), _of(int, pipeline["micro_batch"])
+    if (len(cuts) + 1) % len(laid) or not size:
+        raise ValueError(f"{len(cuts)} cuts and micro-batches of {size} make no pipeline of {len(laid)} stages")
+    return Pipeline(tuple(laid), size, cuts, _any_pins(pipeline["parameter_pins"]))
+
+
+def _fields(document: dict[str, Any]) -> dict[str, Any]:
+    mesh, details = _mapping(int, document["mesh"]), document["details"]
+    shapes = {name: _row(int, shape) for name, shape in details["parameters"].items()}
+    shardings = _shardings(document["placements"], shapes)
+    if lacking := shapes.keys() - shardings.keys():
+        raise KeyError(min(lacking))
+    stages = [
+        Stage(
+            _row(str, s["modules"]),
+            _row(int, s["ranks"]),
+            _mapping(int, s["mesh"]),
+            _row(int, s["samples"]),
+            _row(_NUMBER, s["busy_time"]),
+            _row(int, s["peak_memory"]),
+        )
+        for s in document["stages"]
+    ]
+    blueprint = _blueprint(document["program"], stages, shapes)
+    devices = tuple((_of(str, name), _of(int, count)) for name, count in details["devices"])
+    if sum(count for _, count in devices) != blueprint.cluster.size or (len(stages) == 1 and mesh != stages[0].mesh):
+        raise ValueError(f"its mesh {mesh} is not for its cluster of {blueprint.cluster.size} devices")
     identity = Identity(**document["model"])
     decode(identity.example, {})
     for names in (identity.classes, identity.parameters, identity.functions):
         _mapping(str, names)
-    precision = program["precision"]
-    dtypes = (precision[name] and dtype_named(precision[name]) for name in ("compute", "reduce", "output"))
     return {
         "mesh": mesh,
         "placements": {name: to_placements(sharding) for name, sharding in shardings.items()},
@@ -124,9 +215,7 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
             Collective(_of(str, c["kind"]), _of(str, c["axis"]), _of(int, c["bytes"]), _of(_NUMBER, c["seconds"]))
             for c in document["collectives"]
         ],
-        "stages": [
-            Stage(tuple(s["modules"]), tuple(s["ranks"]), s["mesh"], tuple(s["samples"])) for s in document["stages"]
-        ],
+        "stages": stages,
         "timings": _mapping(_NUMBER, document["timings"]),
         "_details": Details(
             _of(str, details["model"]),
@@ -139,20 +228,10 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
             _of(str, details["amounts_to"]),
             tuple(_of(str, note) for note in details["notes"]),
             _mapping(_NUMBER, details["solver"]),
+            _row(str, details["layers"]),
+            devices,
         ),
         "recipe": document["recipe"] and Recipe(**document["recipe"]),
         "_identity": identity,
-        "_blueprint": Blueprint(
-            cluster,
-            dict(mesh),
-            _of(_NUMBER | None, program["copy_efficiency"]),
-            Precision(*dtypes, bool(precision["cast_inputs"])),  # type: ignore[call-arg,arg-type]
-            _of(_NUMBER, program["share"]),
-            _of(int | None, program["room"]),
-            {name: shardings[name] for name in identity.parameters},
-            parse_pins(program["module_pins"], len(mesh)),
-            parse_pins(program["output_pins"], len(mesh)),
-            {_of(str, key): choice for choice, keys in program["choices"].items() for key in _of(list, keys)},
-            program["recomputed"],
-        ),
+        "_blueprint": blueprint,
     }

@@ -1,10 +1,12 @@
-"""The plan: what was decided for one model on one mesh, and what is predicted of it."""
+"""The plan: what was decided for one model on one cluster, and what is predicted of it."""
 
 import gc
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,12 +17,14 @@ from autosolve.errors import InputError
 from autosolve.planner import plan_file
 from autosolve.planner.identity import Identity, check_same_model
 from autosolve.program.blueprint import Blueprint
+from autosolve.program.pipelines import Pipeline
 from autosolve.report.facts import Facts
 from autosolve.report.summary import as_text
 from autosolve.runtime import world
-from autosolve.runtime.runner import Runner
+from autosolve.runtime.crews import Post
+from autosolve.runtime.runner import BaseRunner, Runner
+from autosolve.runtime.staged_runner import StagedRunner, layouts_of
 from autosolve.runtime.weights import Weights, distribute
-from autosolve.space.pins import to_placements
 from costmodels.files import write_atomically
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -30,7 +34,7 @@ Model = TypeVar("Model", bound=nn.Module)
 class Plan(Facts):
     """Made by `autosolve.plan` or `Plan.load`. docs/api.md lists its fields."""
 
-    _blueprint: Blueprint = field(compare=False)
+    _blueprint: Blueprint | Pipeline = field(compare=False)
     _identity: Identity = field(compare=False)
 
     def __repr__(self) -> str:
@@ -48,11 +52,21 @@ class Plan(Facts):
         if len(set(world.gather(blueprint.digest()))) > 1:
             raise InputError("The ranks hold different plans. Load the same file on all, or use autosolve.parallelize.")
         _warn_of_optimizers(model)
-        job = world.join(blueprint.axes, mesh)
         before = [(holder, key, holder[key]) for _, holder, key in held_tensors(model)]
-        distribute(model, job, {name: to_placements(own) for name, own in blueprint.parameters.items()}, weights)
+        runner: Callable[[], BaseRunner[Any]]
+        if isinstance(blueprint, Pipeline):
+            if mesh is not None:
+                world.join(self.mesh, mesh)  # only checked: each stage makes its own
+            post = Post(blueprint)
+            own = layouts_of(post)
+            distribute(model, post.stage, own, weights, elsewhere=blueprint.holders.keys() - own.keys())
+            runner = partial(StagedRunner, model, post, self)
+        else:
+            job = world.join(blueprint.axes, mesh)
+            distribute(model, job, blueprint.placements, weights)
+            runner = partial(Runner, model, job, blueprint, self)
         substitute_in_lists(model, {id(tensor): holder[key] for holder, key, tensor in before})
-        Runner(model, job, blueprint, self).install()
+        runner().install()
         return model
 
     def save(self, path: str | os.PathLike[str]) -> None:

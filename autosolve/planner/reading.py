@@ -1,123 +1,185 @@
-"""Reads off a solved program what a plan reports."""
+"""Reads off solved programs what a plan reports."""
 
 import itertools
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
 
 from autosolve.layout.layouts import Sharding, stretch
 from autosolve.planner.identity import dtype_name
-from autosolve.planner.naming import amounts_to, flops_of, heaviest, role_of, solved_recipe
-from autosolve.planner.workbench import Candidate, Workbench
+from autosolve.planner.naming import amounts_to, computes_of, flops_of, heaviest, layers_of, role_of, solved_recipe
+from autosolve.planner.outcomes import Outcome, Pricer, SolvedStage
+from autosolve.planner.sites import Sites
+from autosolve.planner.workbench import Workbench
 from autosolve.program.blueprint import Blueprint
-from autosolve.program.instructions import Compute, Start
+from autosolve.program.instructions import Start
+from autosolve.program.pipelines import Pipeline, StageBlueprint, Worker
+from autosolve.program.simulation import instructions_of, visits_of
 from autosolve.report.facts import Collective, Details, Operator, Stage
-from autosolve.solver import Solution
 from autosolve.space.pins import to_placements
 
 
-def blueprint_of(bench: Workbench, candidate: Candidate) -> Blueprint:
-    options, ends = bench.options, candidate.fitted.program.ends
-    return Blueprint(
-        bench.costs.cluster,
-        options.axes,
-        options.copy_efficiency,
-        options.precision,
-        candidate.variant.formulation.pricing.share,
-        candidate.fitted.room,
-        {operation.label: end.sharding for operation, end in ends.items() if operation.is_parameter},
-        dict(bench.ends.modules),
-        dict(bench.ends.outputs),
-        candidate.variant.formulation.hints(candidate.picks),
-        candidate.variant.recomputed,
-    )
+def blueprint_of(whole: Workbench, outcome: Outcome) -> Blueprint | Pipeline:
+    if not (outcome.division and outcome.arrangement):
+        return outcome.stages[0].blueprint()
+    stages = tuple(StageBlueprint(stage.blueprint(), stage.crew.ranks, stage.shares) for stage in outcome.stages)
+    names = tuple(outcome.division.segments.all[start].name for start in outcome.division.starts[1:])
+    return Pipeline(stages, outcome.arrangement.micro_batch, names, dict(whole.ends.parameters))
 
 
-def facts_of(model: nn.Module, bench: Workbench, candidate: Candidate, solution: Solution) -> dict[str, Any]:
+def facts_of(
+    model: nn.Module, whole: Workbench, outcome: Outcome, blueprint: Blueprint | Pipeline, notes: Sequence[str]
+) -> dict[str, Any]:
     """The fields of `Facts`, but for `timings`."""
-    program, simulation, options = candidate.fitted.program, candidate.fitted.simulation, bench.options
-    instructions = [*program.forward, *program.backward]
-    computes = [one for one in instructions if isinstance(one, Compute)]
-    names = list(options.axes)
-    shapes: dict[Any, tuple[tuple[int, ...], ...]] = {}
-    operators = []
-    for one in computes:
-        if (key := (one.splitting, one.strategy)) not in shapes:
-            local = one.splitting.shapes(one.splitting.sizes(one.strategy, program.mesh))
-            shapes[key] = tuple(shape for shape, spec in zip(local, one.splitting.specs) if spec)
-        operators.append(Operator(one.operation.name, one.operation.scope.path, shapes[key], float(one.seconds)))
-    exchanges = [one.exchange for one in instructions if isinstance(one, Start)]
-    devices = math.prod(program.mesh)
-    modules = tuple(dict.fromkeys(name.rpartition(".")[0] for name, _ in model.named_parameters()))
+    stages, sites = outcome.stages, Sites(whole.options)
+    laid = (
+        blueprint.stages if isinstance(blueprint, Pipeline) else [StageBlueprint(blueprint, stages[0].crew.ranks, (1,))]
+    )
+    operators = [pair for stage in stages for pair in _operators(stage)]
+    workers = [
+        (simulation, sites.of(ranks, stage.crew.mesh))
+        for stage in stages
+        for simulation, ranks in zip(stage.simulations, stage.crew.replicas)
+    ]
+    fullest, site = max(workers, key=lambda worker: worker[0].peak_memory)
+    solution = max((stage.result.solution for stage in stages), key=lambda solution: solution.cost)
+    shardings = {
+        name: own.widened(sharding)
+        for stage, own in zip(stages[::-1], laid[::-1])
+        for name, sharding in _shardings(whole, stage).items()
+    }
+    dtype = _main_dtype(stages[0])
     return {
-        "mesh": dict(options.axes),
-        "recipe": options.recipe and solved_recipe(bench, candidate, computes),
-        "placements": {name: to_placements(sharding) for name, sharding in _shardings(bench, candidate).items()},
-        "step_time": simulation.step_time,
-        "peak_memory": simulation.peak_memory,
-        "flops": bench.flops,
+        "mesh": ({"pp": len(stages)} if len(stages) > 1 else {}) | max(laid, key=lambda own: len(own.ranks)).axes,
+        "recipe": solved_recipe(whole, outcome),
+        "placements": {name: to_placements(shardings[name]) for name in (*whole.aliases, *shardings)},
+        "step_time": outcome.step_time,
+        "peak_memory": fullest.peak_memory,
+        "flops": whole.flops,
         "cost": float(solution.cost),
         "bound": float(min(solution.bound, solution.cost)),
-        "operators": operators,
-        "collectives": [
-            Collective(e.kind, "+".join(names[axis] for axis in e.axes), e.bytes, e.seconds) for e in exchanges
-        ],
-        "fallbacks": [operator for operator, one in zip(operators, computes) if one.operation.fallback],
-        "stages": [Stage(modules, tuple(range(devices)), dict(options.axes), _samples(bench, computes))],
+        "operators": [operator for operator, _ in operators],
+        "collectives": list(_collectives(sites, outcome, laid[0])),
+        "fallbacks": [operator for operator, is_fallback in operators if is_fallback],
+        "stages": [_stage(whole, outcome, index, own) for index, own in enumerate(laid)],
         "_details": Details(
             type(model).__name__,
-            bench.costs.cluster.describe(),
-            devices * bench.costs.peak_flops(_main_dtype(computes)),
-            options.memory,
-            simulation.seconds,
-            simulation.bytes,
+            whole.costs.cluster.describe(),
+            sum(math.prod(own.costs.mesh_shape) * own.costs.peak_flops(dtype) for _, own in workers),
+            site.memory,
+            outcome.seconds,
+            fullest.bytes,
             {name: tuple(parameter.shape) for name, parameter in model.named_parameters()},
-            amounts_to(bench, candidate, computes),
-            (*bench.graph.notes, *_sharing_note(bench)),
+            amounts_to(outcome),
+            (*whole.graph.notes, *_sharing_note(whole), *notes),
             dict(solution.statistics),
+            tuple(layers_of(outcome, index) for index in range(len(stages))) if outcome.division else (),
+            tuple((machine.device.name, machine.devices * count) for machine, count in whole.costs.cluster.nodes),
         ),
     }
 
 
-def _shardings(bench: Workbench, candidate: Candidate) -> dict[str, Sharding]:
+def _operators(stage: SolvedStage) -> Iterator[tuple[Operator, bool]]:
+    """Those of one pass, and whether each lacks a rule."""
+    shapes: dict[Any, tuple[tuple[int, ...], ...]] = {}
+    for one in computes_of(stage):
+        if (key := (one.splitting, one.strategy)) not in shapes:
+            local = one.splitting.shapes(one.splitting.sizes(one.strategy, stage.program.mesh))
+            shapes[key] = tuple(shape for shape, spec in zip(local, one.splitting.specs) if spec)
+        operation = stage.own[one.operation.key]
+        yield Operator(operation.name, operation.scope.path, shapes[key], float(one.seconds)), operation.fallback
+
+
+def _collectives(sites: Sites, outcome: Outcome, first: StageBlueprint) -> Iterator[Collective]:
+    """Those of the first stage's first rank."""
+    stage, names = outcome.stages[0], list(first.blueprint.axes)
+    started = {
+        one: Collective(e.kind, "+".join(names[axis] for axis in e.axes), e.bytes, e.seconds)
+        for one in stage.program.instructions
+        if isinstance(one, Start) and (e := one.exchange)
+    }
+    if not (outcome.roster and outcome.division):
+        yield from started.values()
+        return
+    pricer, worker = Pricer(sites, outcome.stages, outcome.division), Worker(0, 0)
+    turns = outcome.roster.turns[worker]
+    visits = list(visits_of(turns))
+    lists = instructions_of(stage.program, list(set(visits)))
+    runs = {visit: [started[one] for one in own if one in started] for visit, own in lists.items()}
+    sizes = [(message, pricer.message_bytes(message)[0]) for message in outcome.division.messages]
+    for turn, visit in zip(turns, visits):
+        yield from runs[visit]
+        for message, size in sizes:
+            if message.sent == turn.phase:
+                receiver = outcome.roster.worker(turn.micro_batch, message.received)
+                yield Collective("send", "pp", size, pricer.send_seconds([size], worker, receiver))
+    for holders, calls in pricer.joins().items():
+        axis = "pp" if len(holders) > 1 else next(iter(first.axes))
+        yield from (Collective("all_reduce", axis, *call) for call in calls if 0 in holders)
+
+
+def _shardings(whole: Workbench, stage: SolvedStage) -> dict[str, Sharding]:
+    candidate = stage.result.candidate
     formulation = candidate.variant.formulation
     by_kind: dict[str, dict[str, Sharding]] = defaultdict(dict)
     for operation, variable in formulation.variable.items():
         if operation.kind in ("source", "output", "anchor"):
-            kind = operation.source.kind if operation.source else operation.kind
-            by_kind[kind][operation.label] = formulation.choices[operation].shardings[candidate.picks[variable]]
+            kind, label = operation.source.kind if operation.source else operation.kind, stage.own[operation.key].label
+            by_kind[kind][label] = formulation.choices[operation].shardings[candidate.picks[variable]]
     # A pinned output that is then returned whole shows its pin.
     outputs = {
-        name: by_kind["anchor"].get(name, own) if name in bench.ends.outputs else own
+        name: by_kind["anchor"].get(name, own) if name in stage.bench.ends.outputs else own
         for name, own in by_kind["output"].items()
     }
-    inputs = {alias: by_kind["input"][name] for alias, name in bench.graph.inputs.items()}
-    parameters = {alias: by_kind["parameter"][name] for alias, name in bench.aliases.items()}
-    return (
-        parameters
-        | by_kind["buffer"]
-        | {name: own for name, own in (inputs | outputs).items() if name not in parameters}
+    inputs, parameters = (
+        {alias: by_kind[kind][name] for alias, name in names.items() if name in by_kind[kind]}
+        for kind, names in (("input", whole.graph.inputs), ("parameter", whole.aliases))
     )
+    others = {name: own for name, own in (inputs | outputs).items() if name not in whole.aliases}
+    return parameters | by_kind["buffer"] | others
 
 
-def _main_dtype(computes: list[Compute]) -> str:
-    largest = max(heaviest(computes), key=flops_of, default=None)
+def _main_dtype(stage: SolvedStage) -> str:
+    largest = max(heaviest(computes_of(stage)), key=flops_of, default=None)
     inputs = largest.splitting.call.inputs if largest else ()
     return dtype_name(inputs[0].dtype) if inputs else "float32"
 
 
-def _samples(bench: Workbench, computes: list[Compute]) -> tuple[int, ...]:
-    """How many samples each rank has a hand in, going by the way in which most of the time is spent."""
-    mesh = bench.options.mesh
-    inputs = (source.node.meta["spec"].shape for source in bench.graph.sources if source.kind == "input")
+def _stage(whole: Workbench, outcome: Outcome, index: int, laid: StageBlueprint) -> Stage:
+    stage = outcome.stages[index]
+    ran = {operation.scope.path for operation in stage.dataflow.operations if operation.call}
+    owners = defaultdict(list)
+    for alias, name in whole.aliases.items():
+        owners[name].append(alias.rpartition(".")[0])
+    # Of the modules that share a parameter, a stage lists those that it runs.
+    held = {name: [path for path in owners[name] if path in ran] or owners[name][:1] for name in stage.parameters}
+    paths = {path for own in held.values() for path in own}
+    modules = dict.fromkeys(path for alias in whole.aliases if (path := alias.rpartition(".")[0]) in paths)
+    inputs = (source.node.meta["spec"].shape for source in whole.graph.sources if source.kind == "input")
     batch = next((shape[0] for shape in inputs if shape), 1)
+    size = outcome.arrangement.micro_batch if outcome.arrangement and outcome.division else batch
+    width, samples = len(laid.ranks_of(0)), list[int]()
+    for replica in range(len(stage.shares)):
+        turns = outcome.roster.turns[Worker(index, replica)] if outcome.roster else []
+        sizes = Counter(min(size, batch - micro * size) for micro in {turn.micro_batch for turn in turns} or {0})
+        passes = [[count * own for own in _samples(stage, size)] for size, count in sizes.items()]
+        samples += map(sum, zip(*passes))
+    busy = tuple(outcome.busy[Worker(index, replica)] for replica in range(len(stage.shares)) for _ in range(width))
+    memory = tuple(simulation.peak_memory for simulation in stage.simulations for _ in range(width))
+    return Stage(tuple(modules), laid.ranks, laid.axes, tuple(samples), busy, memory)
+
+
+def _samples(stage: SolvedStage, batch: int) -> list[int]:
+    """How many samples each rank has a hand in, going by the way in which most of the time is spent."""
+    mesh = stage.program.mesh
     seconds: dict[tuple[int, ...], float] = defaultdict(float)
-    for one in heaviest(computes):
+    for one in heaviest(computes_of(stage)):
         seconds[tuple(axis for axis, cut in enumerate(one.strategy) if role_of(one, cut) == "batch")] += one.seconds
     axes = max(seconds, key=seconds.__getitem__, default=())
-    return tuple(stretch(batch, axes, mesh, at)[1] for at in itertools.product(*map(range, mesh)))
+    return [stretch(batch, axes, mesh, at)[1] for at in itertools.product(*map(range, mesh))]
 
 
 def _sharing_note(bench: Workbench) -> list[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,15 +15,16 @@ from autosolve.planner.options import Options
 from autosolve.program.emission import Draft, emit
 from autosolve.program.instructions import Program
 from autosolve.program.passes import finish
+from autosolve.program.schedules import Turn
 from autosolve.program.simulation import Simulation, simulate_program
 from autosolve.solver import Solution
 from autosolve.space.analysis import analyse
 from autosolve.space.choices import Chooser
-from autosolve.space.dataflow import Pin
+from autosolve.space.dataflow import ONCE, Dataflow, Passes, Pin
 from autosolve.space.formulation import Formulation
 from autosolve.space.overlap import Hiding
 from autosolve.space.pins import resolve_pins
-from autosolve.space.recipes import Recipe, RecipeRestriction
+from autosolve.space.recipes import RecipeRestriction
 from autosolve.space.recomputation import MODES, block_names, recompute
 
 MAX_NARROWINGS = 4
@@ -47,6 +48,16 @@ class Variant:
     formulation: Formulation
 
 
+class Part(NamedTuple):
+    """One micro-batch on one stage."""
+
+    dataflow: Dataflow
+    passes: Passes
+    turns: Sequence[Turn]
+    router: Router
+    choosers: dict[Hashable, Chooser]  # shared with other parts on such a mesh
+
+
 class Workbench:
     def __init__(
         self,
@@ -56,37 +67,49 @@ class Workbench:
         options: Options,
         timings: Timings,
         pins: Mapping[str, Pin] | None = None,
+        part: Part | None = None,
     ) -> None:
         self.graph, self.aliases, self.spread, self.options, self.timings = graph, aliases, spread, options, timings
         self.pins = options.pins if pins is None else pins
         self.costs = options.costs
+        self.passes, self.turns = (part.passes, part.turns) if part else (ONCE, ())
         with timings.of("analysis"):
             self.ends = resolve_pins(self.pins, graph, aliases, len(options.axes), spread)
-            self.dataflow = analyse(graph, self.ends, options.precision)
-            self.hiding = Hiding(self.dataflow.operations, self.costs)
+            self.dataflow = part.dataflow if part else analyse(graph, self.ends, options.precision)
+            self.hiding = Hiding(self.dataflow.operations, self.costs, self.passes.times)
         self.share = self.hiding.first_share
         self.block_names = list(block_names(self.dataflow.blocks).values())
-        self.router = Router(options.mesh, self.costs)
-        self.chooser = Chooser(
-            options.mesh, self.costs, options.optimizer, RecipeRestriction(options.recipe) if options.recipe else None
-        )
+        self.router = part.router if part else Router(options.mesh, self.costs)
+        restriction = RecipeRestriction(options.recipe) if options.recipe else None
+        self.chooser = Chooser(options.mesh, self.costs, options.optimizer, restriction)
+        if part:
+            self.chooser = part.choosers.setdefault((options.recipe, options.offload), self.chooser)
         self._variants: dict[Hashable, Variant] = {}
-        if options.recipe:
-            self._check(options.recipe)
 
-    def _check(self, recipe: Recipe) -> None:
-        for name, role in (("dp", "batch"), ("cp", "sequence")):
+    def check_recipe(self) -> None:
+        recipe = self.options.recipe
+        for name, role in (("dp", "batch"), ("cp", "sequence")) if recipe else ():
             degree, size = getattr(recipe, name), self.size_of(role)
             if size < degree:
                 raise InputError(
                     f"The recipe's {name}={degree} splits the {role}, but the example's {role} is {size}. The examples "
                     f"are the global batch: give a larger one, or lower {name}."
                 )
-        if recipe.recompute not in (None, "none", 0) and self.graph.gradients and not self.block_names:
+        if self.options.recompute not in (None, "none", 0) and self.graph.gradients and not self.block_names:
             raise InputError(
-                f"The recipe's recompute={recipe.recompute!r} works on repeated blocks, and this model has none. Put "
-                "its layers in an nn.ModuleList or nn.Sequential of blocks, or leave recompute out."
+                f"The recipe's recompute={self.options.recompute!r} works on repeated blocks, and this model has none. "
+                "Put its layers in an nn.ModuleList or nn.Sequential of blocks, or leave recompute out."
             )
+
+    def on(self, options: Options) -> "Workbench":
+        """The same capture under other options."""
+        return Workbench(self.graph, self.aliases, self.spread, options, self.timings)
+
+    def part(self, options: Options, part: Part) -> "Workbench":
+        """Its pins are already on its operations."""
+        other = Workbench(self.graph, {}, {}, options, self.timings, {}, part)
+        other.ends = replace(other.ends, modules=self.ends.modules)
+        return other
 
     def size_of(self, role: str) -> int:
         """The longest dimension that is the "batch" or the "sequence"."""
@@ -107,7 +130,7 @@ class Workbench:
     @cached_property
     def prescribed(self) -> dict[str, str]:
         """What the recipe has recomputed, whatever the limit."""
-        asked = self.options.recipe and self.options.recipe.recompute
+        asked = self.options.recompute
         if not asked or asked == "none" or not self.graph.gradients:
             return {}
         if isinstance(asked, str):
@@ -117,16 +140,15 @@ class Workbench:
     @cached_property
     def modes(self) -> tuple[str, ...]:
         """The modes of recomputation to search. A recipe can only name a share of the blocks recomputed in full."""
-        recipe = self.options.recipe
-        if not (self.graph.gradients and self.block_names) or (recipe and recipe.recompute is not None):
+        if not (self.graph.gradients and self.block_names) or self.options.recompute is not None:
             return ()
-        return ("full",) if recipe else MODES
+        return ("full",) if self.options.recipe else MODES
 
     def variant(self, recomputed: dict[str, str]) -> Variant:
         if (key := (self.share, frozenset(recomputed.items()))) not in self._variants:
             with self.timings.of("tables"):
                 operations, pricing = recompute(self.dataflow, recomputed), self.hiding.pricing(self.share)
-                formulation = Formulation(operations, self.chooser, self.router, pricing)
+                formulation = Formulation(operations, self.chooser, self.router, pricing, self.passes)
             self._variants[key] = Variant(recomputed, formulation)
         return self._variants[key]
 
@@ -136,9 +158,8 @@ class Workbench:
             solved = like.variant.formulation
             hints = {op.key: solved.choices[op].texts[like.picks[variable]] for op, variable in solved.variable.items()}
             chooser = Chooser(self.options.mesh, self.costs, self.options.optimizer, self.chooser.restriction, hints)
-            return Variant(
-                recomputed, Formulation(recompute(self.dataflow, recomputed), chooser, self.router, solved.pricing)
-            )
+            operations = recompute(self.dataflow, recomputed)
+            return Variant(recomputed, Formulation(operations, chooser, self.router, solved.pricing, self.passes))
 
     def candidate(self, variant: Variant, picks: Sequence[int]) -> "Candidate":
         return Candidate(self, variant, picks)
@@ -164,7 +185,7 @@ class Candidate:
         bench, tight = self.bench, self.tight.program if room else None
         with bench.timings.of("program"):
             program = finish(self._draft, bench.costs, room, tight)
-            return Schedule(room, program, simulate_program(program, bench.costs, bench.options.optimizer))
+            return Schedule(room, program, simulate_program(program, bench.costs, bench.options.optimizer, bench.turns))
 
     @cached_property
     def roomy(self) -> Schedule:
@@ -179,7 +200,7 @@ class Candidate:
         limit = self.bench.options.memory
         if self.roomy.simulation.peak_memory <= limit:
             return self.roomy
-        room = limit - self.tight.simulation.optimizer_state
+        room = limit - self.tight.simulation.beside
         for attempt in range(MAX_NARROWINGS if self.tight.simulation.peak_memory <= limit else 0):
             schedule = self._schedule(max(room, 0))
             if schedule.simulation.peak_memory <= limit:

@@ -4,19 +4,21 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from autosolve.capture import JointGraph, Precision
+from torch.distributed.tensor import Placement
+
+from autosolve.capture import Precision
 from autosolve.layout.layouts import Mesh, Sharding
 from autosolve.layout.routes import Router
 from autosolve.program.emission import emit
 from autosolve.program.instructions import Program
 from autosolve.program.passes import finish
 from autosolve.solver import descend
-from autosolve.space.analysis import analyse
 from autosolve.space.choices import Chooser
-from autosolve.space.dataflow import Pin
+from autosolve.space.dataflow import ONCE, Dataflow, Passes, Pin
 from autosolve.space.formulation import Formulation
 from autosolve.space.lowering import Ends
 from autosolve.space.overlap import Hiding
+from autosolve.space.pins import to_placements
 from autosolve.space.recomputation import recompute
 from costmodels import Cluster
 from costmodels.model import CostModel
@@ -35,10 +37,19 @@ class Blueprint:
     output_pins: dict[str, Pin]
     hints: dict[str, str]
     recomputed: dict[str, str] = field(default_factory=dict)
+    passes: Passes = ONCE
 
     @property
     def mesh(self) -> Mesh:
         return tuple(self.axes.values())
+
+    @property
+    def placements(self) -> dict[str, tuple[Placement, ...]]:
+        return {name: to_placements(own) for name, own in self.parameters.items()}
+
+    def ends(self, spread: Mapping[str, Sharding]) -> Ends:
+        """`spread` has the inputs that come as DTensors."""
+        return Ends(len(self.axes), self.parameters, spread, self.output_pins, self.module_pins, frozenset(spread))
 
     def digest(self) -> bytes:
         parts = [sorted(part.items()) if isinstance(part, dict) else part for part in vars(self).values()]
@@ -48,21 +59,12 @@ class Blueprint:
 class Adaptation:
     """The blueprint's choices on one graph. Parameters stay where they are; only what is new is left to choose."""
 
-    def __init__(self, blueprint: Blueprint, graph: JointGraph, spread: Mapping[str, Sharding], router: Router) -> None:
+    def __init__(self, blueprint: Blueprint, dataflow: Dataflow, router: Router) -> None:
         self.blueprint, self.router = blueprint, router
-        self.ends = Ends(
-            len(blueprint.axes),
-            blueprint.parameters,
-            spread,
-            blueprint.output_pins,
-            blueprint.module_pins,
-            frozenset(spread),
-        )
-        dataflow = analyse(graph, self.ends, blueprint.precision)
         operations = recompute(dataflow, blueprint.recomputed)
-        pricing = Hiding(dataflow.operations, router.costs).pricing(blueprint.share)
+        pricing = Hiding(dataflow.operations, router.costs, blueprint.passes.times).pricing(blueprint.share)
         chooser = Chooser(blueprint.mesh, router.costs, None, hints=blueprint.hints)
-        self.formulation = Formulation(operations, chooser, router, pricing)
+        self.formulation = Formulation(operations, chooser, router, pricing, blueprint.passes)
 
     def choose(self) -> Sequence[int]:
         problem = replace(self.formulation.problem(None), loads=())
@@ -74,5 +76,5 @@ class Adaptation:
         return finish(emit(self.formulation, picks), self.router.costs, self.blueprint.room)
 
 
-def router_for(blueprint: Blueprint) -> Router:
-    return Router(blueprint.mesh, CostModel(blueprint.cluster, blueprint.mesh, blueprint.copy_efficiency))
+def router_for(blueprint: Blueprint, ranks: Sequence[int] | None = None) -> Router:
+    return Router(blueprint.mesh, CostModel(blueprint.cluster, blueprint.mesh, blueprint.copy_efficiency, ranks))

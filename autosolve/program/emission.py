@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 
 import torch
@@ -11,11 +11,13 @@ import torch
 from autosolve.layout.layouts import Layout, TensorType, local_shape
 from autosolve.program.instructions import (
     SEED,
+    Accumulate,
     Cast,
     Compute,
     End,
     Exchange,
     Instruction,
+    Keep,
     Piece,
     Program,
     Register,
@@ -24,7 +26,7 @@ from autosolve.program.instructions import (
     Transfer,
     Trim,
 )
-from autosolve.space.dataflow import Operation, Value, View
+from autosolve.space.dataflow import Operation, Phase, Value, View
 from autosolve.space.formulation import Formulation
 from autosolve.space.journeys import AS_STORED, end_type, value_type
 from autosolve.space.strategies import Strategy, stored_bytes
@@ -38,8 +40,7 @@ class Draft:
     """A program before its passes. `program` has the registers and ends, and no instructions yet."""
 
     program: Program
-    forward: list[Item]
-    backward: list[Item]
+    phases: dict[Phase, list[Item]]
 
 
 @dataclass(frozen=True)
@@ -70,15 +71,14 @@ class _Emitter:
         self._sizes: dict[tuple[int, Strategy], list[int]] = {}
 
     def run(self) -> Draft:
-        forward: list[Item] = []
-        backward: list[Item] = []
+        phases: dict[Phase, list[Item]] = {}
         for time, operation in enumerate(self.formulation.operations):
-            self.items = backward if operation.backward else forward
+            self.items = phases.setdefault(Phase(operation.chunk, operation.backward), [])
             pick = self.picks[self.formulation.variable[operation]]
             layouts = [tensor[pick] for tensor in self.formulation.choices[operation].layouts]
             if operation.kind == "call":
                 self._call(operation, pick, layouts)
-            elif operation.kind == "source":
+            elif operation.kind in ("source", "receive"):
                 self._source(operation, pick, layouts[0])
             else:
                 self._end(operation, pick, layouts)
@@ -87,20 +87,39 @@ class _Emitter:
                     [*(value for value, _ in operation.operands), *filter(None, operation.results)]
                 ):
                     self._keep_after(value, time)
-        return Draft(self.program, forward, backward)
+        return Draft(self.program, phases)
 
     def _define(self, value: Value, held: _Held) -> None:
         self.made[value] = self.latest[value] = held
 
     def _source(self, operation: Operation, pick: int, layout: Layout) -> None:
-        value, source = operation.results[0], operation.source
-        assert value and source
-        register = self._register(value.anatomy.factors, layout, source.dtype)
+        value = operation.tensor
+        dtype = operation.source.dtype if operation.source else value.spec.dtype
+        register = self._register(value.anatomy.factors, layout, dtype)
         if operation.plain:
-            whole = self.program.new_register(math.prod(value.spec.shape) * source.dtype.itemsize)
+            whole = self.program.new_register(math.prod(value.spec.shape) * dtype.itemsize)
             register = self.program.new_register(self.program.registers[register].bytes, whole)
         self.program.ends[operation] = End(register, self.formulation.choices[operation].shardings[pick])
-        self._define(value, _Held(register, layout, source.dtype))
+        held = _Held(register, layout, dtype)
+        if (resident := self._stop(value, "resident")) is not None and self._is_copy(value, "resident"):
+            made = self._convert(value, held, resident, once=True)
+            held = held if made is held else self._keep(made)
+        self._define(value, held)
+
+    def _keep(self, held: _Held) -> _Held:
+        register = self.program.new_register(self.program.registers[held.register].bytes, held.register)
+        self.items.append(Keep((held.register,), (register,), 0.0))
+        return replace(held, register=register)
+
+    def _accumulate(
+        self, tensor: TensorType, held: _Held, layout: Layout, dtype: torch.dtype, items: list[Item]
+    ) -> _Held:
+        if held.layout != layout:
+            held = self._route(tensor, self._cast(held, dtype, items), layout, items, "gradients")
+        register, registers = self._register(tensor.factors, layout, dtype), self.program.registers
+        seconds = self.costs.kernel(Stream(registers[held.register].bytes + 2 * registers[register].bytes))
+        items.append(Accumulate((held.register,), (register,), seconds, dtype))
+        return _Held(register, layout, dtype)
 
     def _call(self, operation: Operation, pick: int, layouts: list[Layout]) -> None:
         choices = self.formulation.choices[operation]
@@ -134,14 +153,18 @@ class _Emitter:
         items: list[Item] = []
         held = self._view(value, self._cast(start, value.spec.dtype, items), view, items)
         wire = value.wire or value.spec.dtype
+        accumulated = self._stop(value, "accumulated") if operation.is_weight_gradient else None
+        # If two parameters have the same gradient, the second one's is reduced in every pass.
+        if once := (accumulated is not None and (value, "accumulated") not in self.reached):
+            assert accumulated is not None
+            self.reached.add((value, "accumulated"))
+            held, tensor = self._accumulate(tensor, held, accumulated, wire, items), replace(tensor, contiguous=True)
+            if not any(isinstance(item, Exchange) for item in items):
+                self.items += items  # no pass's gradient waits in a bucket that only the last one sends
+                items = []
         if held.layout != layouts[0]:
-            held = self._route(
-                tensor,
-                self._cast(held, wire, items),
-                layouts[0],
-                items,
-                "gradients" if value.wire or operation.is_weight_gradient else "",
-            )
+            purpose = "gradients" if value.wire or operation.is_weight_gradient else ""
+            held = self._route(tensor, self._cast(held, wire, items), layouts[0], items, purpose, once)
         held = self._cast(held, source.dtype if source else value.spec.dtype, items)
         if operation.kind == "anchor":
             assert operation.results[0]
@@ -153,7 +176,7 @@ class _Emitter:
         self._append(
             items,
             movable=operation.is_weight_gradient,
-            stays=all(item.kind == "all_reduce" for item in items if isinstance(item, Exchange)),
+            stays=all(item.kind == "all_reduce" or item.once for item in items if isinstance(item, Exchange)),
         )
 
     def _append(self, items: list[Item], movable: bool, stays: bool = False) -> None:
@@ -189,8 +212,8 @@ class _Emitter:
             self.latest[value] = held
         return held
 
-    def _has_kept_copy(self, value: Value) -> bool:
-        stop = self.formulation.journeys[value].stops.get("kept")
+    def _is_copy(self, value: Value, role: str) -> bool:
+        stop = self.formulation.journeys[value].stops.get(role)
         return stop is not None and not stop.texts[self.picks[stop.variable]].startswith(AS_STORED)
 
     def _keep_after(self, value: Value, time: int) -> None:
@@ -203,12 +226,12 @@ class _Emitter:
         ):
             return
         made, layout = self.made[value], self._stop(value, "kept")
-        if layout is None or not self._has_kept_copy(value):
+        if layout is None or not self._is_copy(value, "kept"):
             self.latest[value] = made
         elif layout != self.latest[value].layout:
             self.latest[value] = made if layout == made.layout else self._convert(value, self.latest[value], layout)
 
-    def _convert(self, value: Value, held: _Held, layout: Layout, early: bool = True) -> _Held:
+    def _convert(self, value: Value, held: _Held, layout: Layout, early: bool = True, once: bool = False) -> _Held:
         if held.layout == layout and held.dtype == value.spec.dtype:
             return held
         is_weight = value.producer.is_parameter
@@ -218,17 +241,19 @@ class _Emitter:
         if held.layout != layout:
             held = self._cast(held, value.wire or value.spec.dtype, items)
             purpose = "weights" if is_weight else "gradients" if value.wire else ""
-            held = self._route(self._types[key], held, layout, items, purpose)
+            held = self._route(self._types[key], held, layout, items, purpose, once)
         held = self._cast(held, value.spec.dtype, items)
-        self._append(items, movable=is_weight and early, stays=is_weight and self._has_kept_copy(value))
+        self._append(items, movable=is_weight and early, stays=once or (is_weight and self._is_copy(value, "kept")))
         return held
 
-    def _route(self, tensor: TensorType, held: _Held, layout: Layout, items: list[Item], purpose: str) -> _Held:
+    def _route(
+        self, tensor: TensorType, held: _Held, layout: Layout, items: list[Item], purpose: str, once: bool = False
+    ) -> _Held:
         for step in self.router.route(tensor, held.layout, layout):
             register = self._register(tensor.factors, step.after, held.dtype)
             if step.communicates:
                 piece = Piece(step, tensor.factors, held.register, register)
-                items.append(Exchange([piece], held.dtype, purpose or "activations", tensor.overlap))
+                items.append(Exchange([piece], held.dtype, purpose or "activations", tensor.overlap, once))
             else:
                 items.append(Trim((held.register,), (register,), step.seconds(self.costs), step, tensor.factors))
             held = _Held(register, step.after, held.dtype)

@@ -10,7 +10,7 @@ import torch
 
 from autosolve.layout.layouts import NO_OVERLAP, Factors, Layout, Mesh, Overlap, Sharding
 from autosolve.layout.steps import Step
-from autosolve.space.dataflow import Operation, View
+from autosolve.space.dataflow import Operation, Phase, View
 from autosolve.space.strategies import Splitting, Strategy
 
 SEED = 0  # the register that holds the step's random seed
@@ -75,6 +75,7 @@ class Exchange:
     dtype: torch.dtype
     purpose: str  # "weights", "gradients" or "activations"
     overlap: Overlap = NO_OVERLAP
+    once: bool = False  # in a step, and not in every pass
     seconds: float = 0.0
     in_place: bool = False
 
@@ -111,6 +112,18 @@ class Store(Instruction):
     copies: bool = False
 
 
+@dataclass(eq=False, slots=True)
+class Keep(Instruction):
+    """Gives every pass the weight that the first one made. What leads up to it runs only in the first."""
+
+
+@dataclass(eq=False, slots=True)
+class Accumulate(Instruction):
+    """Adds a gradient to those of the earlier passes. What follows from it runs only in the last."""
+
+    dtype: torch.dtype
+
+
 @dataclass(eq=False)
 class Transfer:
     """A weight's way to its use, or a gradient's way to its weight. Passes may merge transfers and move them.
@@ -135,9 +148,36 @@ class Program:
     mesh: Mesh
     registers: list[Register]
     ends: dict[Operation, End]
-    forward: list[Instruction] = field(default_factory=list)
-    backward: list[Instruction] = field(default_factory=list)
+    phases: dict[Phase, list[Instruction]] = field(default_factory=dict)  # in the order of a micro-batch's way
     overwrites: dict[Instruction, int] = field(default_factory=dict)  # the operand that takes an operator's result
+
+    @property
+    def forward(self) -> list[Instruction]:
+        return [one for phase, own in self.phases.items() if not phase.backward for one in own]
+
+    @property
+    def backward(self) -> list[Instruction]:
+        return [one for phase, own in self.phases.items() if phase.backward for one in own]
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return [one for own in self.phases.values() for one in own]
+
+    def once(self) -> tuple[set[Instruction], set[Instruction]]:
+        """The instructions that run only in the first pass, and those that run only in the last."""
+        instructions, first, last = self.instructions, set[Instruction](), set[Instruction]()
+        kept, accumulated = set[int](), set[int]()
+        for one in reversed(instructions):
+            if not kept.isdisjoint(one.outputs):
+                first.add(one)
+            if one in first or isinstance(one, Keep):
+                kept.update(one.inputs)
+        for one in instructions:
+            if not accumulated.isdisjoint(one.inputs):
+                last.add(one)
+            if one in last or isinstance(one, Accumulate):
+                accumulated.update(one.outputs)
+        return first, last
 
     def new_register(self, size: float, view_of: int | None = None) -> int:
         number = len(self.registers)

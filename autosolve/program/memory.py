@@ -2,31 +2,45 @@
 
 import itertools
 
-from autosolve.program.instructions import Compute, Program
+from autosolve.program.instructions import Accumulate, Compute, Keep, Program
+from autosolve.space.dataflow import Phase
 
 
 class Lifetimes:
-    """Time counts instructions, and one more tick at the end stands for the optimizer's step.
+    """Time counts the instructions of one pass, and one more tick at the end stands for the optimizer's step.
 
     Gradients exist from when they are made, as after `zero_grad()`. Outputs are held until backward has ended.
     """
 
     def __init__(self, program: Program) -> None:
-        instructions = [*program.forward, *program.backward]
+        instructions, turn = program.instructions, len(program.forward)
         self.registers, self.end = program.registers, len(instructions)
+        bounds = itertools.accumulate(map(len, program.phases.values()), initial=0)
+        self.spans = dict(zip(program.phases, itertools.starmap(range, itertools.pairwise(bounds))))
         owners = [self._owner(register) for register in range(len(program.registers))]
         self.born = {r: time for time, one in enumerate(instructions) for r in one.outputs if owners[r] == r}
         self.dies = {owners[r]: time for time, one in enumerate(instructions) for r in (*one.inputs, *one.outputs)}
         self.scratch = [one.scratch if isinstance(one, Compute) else 0 for one in instructions] + [0]
         self.parts: dict[int, str] = {}
+        self._shared: set[int] = set()  # by all micro-batches
+        for one in instructions:
+            if isinstance(one, Keep | Accumulate):
+                self._shared.add(owner := owners[one.outputs[0]])
+                self.parts[owner] = "weights" if isinstance(one, Keep) else "gradients"
+                self.born[owner], self.dies[owner] = 0, self.end - 1
         for operation, (register, _) in program.ends.items():
-            kind = operation.source.kind if operation.source else "output"
-            if operation.kind == "source":
-                self.born[owners[register]] = len(program.forward) if kind == "tangent" else 0
+            kind, owner = operation.source.kind if operation.source else "output", owners[register]
+            last = turn if operation.kind == "update" else self.end - (kind in ("output", "tangent"))
+            if operation.kind in ("send", "receive"):
+                span = self.spans[Phase(operation.chunk, operation.backward)]
+                self.born.setdefault(owner, span.start)
+                last = span.stop - 1 if operation.kind == "send" else 0
+            elif operation.kind == "source":
+                self.born[owner] = turn if kind == "tangent" else 0
             if kind in ("parameter", "buffer") and operation.kind != "update":
-                self.parts[owners[register]] = "weights" if operation.kind == "source" else "gradients"
-            last = len(program.forward) if operation.kind == "update" else self.end - (kind in ("output", "tangent"))
-            self.dies[owners[register]] = max(last, self.dies.get(owners[register], 0), self.born[owners[register]])
+                self._shared.add(owner)
+                self.parts[owner] = "weights" if operation.kind == "source" else "gradients"
+            self.dies[owner] = max(last, self.dies.get(owner, 0), self.born[owner])
 
     def _owner(self, register: int) -> int:
         while (storage := self.registers[register].storage) != register:
@@ -40,6 +54,15 @@ class Lifetimes:
             change[time] += self.registers[register].bytes
             change[self.dies[register] + 1] -= self.registers[register].bytes
         return [live + scratch for live, scratch in zip(itertools.accumulate(change), self.scratch)]
+
+    def carried(self) -> dict[Phase, int]:
+        """The bytes that a micro-batch holds while it waits after each phase."""
+        own = [(time, self.dies[r], self.registers[r].bytes) for r, time in self.born.items() if r not in self._shared]
+        waiting = {
+            phase: sum(size for born, dies, size in own if born < span.stop <= dies)
+            for phase, span in self.spans.items()
+        }
+        return waiting | dict.fromkeys(list(waiting)[-1:], 0)
 
     def parts_at(self, when: int) -> dict[str, int]:
         found = {"weights": 0, "gradients": 0, "optimizer": 0, "activations": self.scratch[when]}

@@ -1,13 +1,13 @@
 """Decides which memory may be overwritten or handed out, so that only the copies that are needed are made."""
 
-from autosolve.program.instructions import Compute, Exchange, Finish, Instruction, Program, Register, Start, Store
+from autosolve.program.instructions import Compute, Exchange, Finish, Instruction, Keep, Program, Register, Start, Store
 from autosolve.program.overwriting import keeps_apart, operands_like_result
 from costmodels.model import CostModel
 
 
 def settle_ownership(program: Program, costs: CostModel) -> None:
     """An all-reduce or an operator may overwrite, and a gradient may keep, only memory that nothing else looks at."""
-    instructions = [*program.forward, *program.backward]
+    instructions = program.instructions
     registers = program.registers
     # The results of one bucket lie side by side in its buffer, and each is its own as far as others are concerned.
     separate = {r for i in instructions if isinstance(i, Finish) and len(i.outputs) > 1 for r in i.outputs}
@@ -20,6 +20,7 @@ def settle_ownership(program: Program, costs: CostModel) -> None:
 
     last_read = {memory_of(r): i for i in instructions if not isinstance(i, Finish) for r in i.inputs}
     foreign = {memory_of(end.register) for operation, end in program.ends.items() if operation.kind == "source"}
+    foreign |= {memory_of(one.inputs[0]) for one in instructions if isinstance(one, Keep)}
     in_flight: dict[Exchange, set[int]] = {}
     maybe_shared = {memory_of(r) for i in instructions if not keeps_apart(i) for r in (*i.inputs, *i.outputs)}
 
@@ -45,7 +46,7 @@ def settle_ownership(program: Program, costs: CostModel) -> None:
         if isinstance(instruction, Store):
             size = registers[instruction.inputs[0]].bytes
             is_own = is_free and registers[memory].bytes == size
-            instruction.copies = memory in foreign if instruction.end.kind == "output" else not is_own
+            instruction.copies = {"output": memory in foreign, "send": False}.get(instruction.end.kind, not is_own)
             if instruction.copies:
                 instruction.seconds = costs.copy(size)
                 registers[instruction.outputs[0]] = Register(size, instruction.outputs[0])

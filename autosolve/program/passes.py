@@ -22,21 +22,22 @@ def finish(draft: Draft, costs: CostModel, room: int | None = None, tight: Progr
 
     `tight` is the program for a room of 0, if that is at hand. The draft is not changed.
     """
-    sizes = [_bytes(item) for item in (*draft.forward, *draft.backward) if isinstance(item, Transfer)]
+    sizes = [_bytes(item) for items in draft.phases.values() for item in items if isinstance(item, Transfer)]
     # More than a few of the largest transfers, or those of one block in many, is of no use.
     window = 0 if room == 0 else max(2 * max(sizes, default=0), sum(sizes) // 32)
     allowances: dict[Item | _Half, int] = {}
     if room and window:
         tight = tight or finish(draft, costs, 0)
-        for time, (one, live) in enumerate(zip((*tight.forward, *tight.backward), Lifetimes(tight).profile())):
+        turn = len(tight.forward)
+        for time, (one, live) in enumerate(zip(tight.instructions, Lifetimes(tight).profile())):
             # In backward, weights and gradients are both on their way.
-            allowances[one] = max(0, min(window, (room - live) // (1 if time < len(tight.forward) else 2)))
-    program = replace(draft.program, registers=list(draft.program.registers), overwrites={})
+            allowances[one] = max(0, min(window, (room - live) // (1 if time < turn else 2)))
+    program = replace(draft.program, registers=list(draft.program.registers), phases={}, overwrites={})
     scheduler = _Scheduler(program, costs, window, allowances)
-    # Fetching a weight early is the mirror image of finishing a gradient late.
-    program.forward = scheduler.expand(scheduler.overlap(draft.forward[::-1], "weights")[::-1])
-    backward = scheduler.overlap(draft.backward[::-1], "weights")[::-1]
-    program.backward = scheduler.expand(scheduler.overlap(backward, "gradients"))
+    for phase, items in draft.phases.items():
+        # Fetching a weight early is the mirror image of finishing a gradient late.
+        fetched = scheduler.overlap(items[::-1], "weights")[::-1]
+        program.phases[phase] = scheduler.expand(scheduler.overlap(fetched, "gradients") if phase.backward else fetched)
     settle_ownership(program, costs)
     return program
 
@@ -117,7 +118,7 @@ class _Scheduler:
                 continue
             held += _footprint(item)
             if self._is_small(item):
-                key = tuple((one.kind, one.axes, one.dtype) for one in item.exchanges)
+                key = tuple((one.kind, one.axes, one.dtype, one.once) for one in item.exchanges)
                 buckets.setdefault(key, []).append(item)
                 first, size = item.exchanges[0], sum(member.exchanges[0].bytes for member in buckets[key])
                 waiting[key] += _footprint(item)

@@ -1,19 +1,33 @@
 """Walks a program for its step time and its peak memory, the optimizer's step included."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from autosolve.program.instructions import Compute, Exchange, Finish, Program, Start
+from autosolve.program.instructions import Compute, Exchange, Finish, Instruction, Program, Start
 from autosolve.program.memory import Lifetimes
+from autosolve.program.schedules import Turn
+from autosolve.space.dataflow import Phase
 from autosolve.space.optimizers import Optimizer
 from costmodels.model import CostModel
 from costmodels.timeline import Task, simulate
+
+
+class Visit(NamedTuple):
+    """A phase, and whether it is for a mesh's first micro-batch or its last, which do more than the others."""
+
+    phase: Phase
+    is_first: bool
+    is_last: bool
 
 
 @dataclass(frozen=True)
 class Simulation:
     seconds: dict[str, float]  # "compute", "copies", "communication" (what nothing hides) and "optimizer"
     bytes: dict[str, int]  # at the peak: "weights", "gradients", "optimizer" and "activations"
-    optimizer_state: int
+    beside: int  # the bytes that are no registers of the running pass: optimizer state, and waiting micro-batches
+    visits: dict[Visit, float]  # the seconds of each
 
     @property
     def step_time(self) -> float:
@@ -24,11 +38,37 @@ class Simulation:
         return sum(self.bytes.values())
 
 
-def simulate_program(program: Program, costs: CostModel, optimizer: Optimizer | None) -> Simulation:
+def visits_of(turns: Sequence[Turn]) -> Iterator[Visit]:
+    first, last = min(turn.micro_batch for turn in turns), max(turn.micro_batch for turn in turns)
+    return (Visit(phase, micro_batch == first, micro_batch == last) for micro_batch, phase in turns)
+
+
+def instructions_of(program: Program, visits: Sequence[Visit]) -> dict[Visit, list[Instruction]]:
+    first, last = program.once() if any(not (visit.is_first and visit.is_last) for visit in visits) else ((), ())
+    return {
+        visit: [
+            one
+            for one in program.phases.get(visit.phase, ())
+            if (visit.is_first or one not in first) and (visit.is_last or one not in last)
+        ]
+        for visit in visits
+    }
+
+
+def simulate_program(
+    program: Program, costs: CostModel, optimizer: Optimizer | None, turns: Sequence[Turn] = ()
+) -> Simulation:
+    """One mesh that takes these turns without ever waiting for another; by default, one pass."""
+    turns = turns or [Turn(0, phase) for phase in program.phases]
+    counts = Counter(visits_of(turns)) if turns else Counter()
+    parts = {visit: _time(own, costs) for visit, own in instructions_of(program, list(counts)).items()}
+    seconds = {
+        name: float(sum(count * parts[visit][name] for visit, count in counts.items()))
+        for name in ("compute", "copies", "communication")
+    }
     trained = [
         program.registers[end.register].bytes for operation, end in program.ends.items() if operation.is_weight_gradient
     ]
-    seconds = _time(program, costs)
     seconds["optimizer"] = sum(optimizer.seconds(costs, size) for size in trained) if optimizer else 0.0
     state = scratch = 0
     if optimizer:
@@ -36,17 +76,18 @@ def simulate_program(program: Program, costs: CostModel, optimizer: Optimizer | 
         # On a GPU torch steps all parameters at once; on a CPU one at a time, while the last one's result still lives.
         on_cpu = max((2 * size + before for before, size in zip([0, *trained], trained)), default=0)
         scratch = optimizer.temporaries * (on_cpu if costs.device_type == "cpu" else sum(trained))
-    return Simulation(seconds, _peak(program, state, scratch), state)
+    peak, waiting = _peak(program, turns, state, scratch)
+    return Simulation(seconds, peak, state + waiting, {visit: sum(own.values()) for visit, own in parts.items()})
 
 
-def _time(program: Program, costs: CostModel) -> dict[str, float]:
+def _time(instructions: list[Instruction], costs: CostModel) -> dict[str, float]:
     # A CPU rank's collectives take turns with its kernels on the same core.
     core = ("core",) if costs.device_type == "cpu" else ()
     tasks: list[Task] = []
     launched: dict[Exchange, int] = {}
     busy = {"compute": 0.0, "copies": 0.0}
     pending, after = 0.0, tuple[int, ...]()
-    for instruction in (*program.forward, *program.backward):
+    for instruction in instructions:
         if isinstance(instruction, Finish):
             tasks.append(Task("compute", pending, after, core))
             pending, after = 0.0, (launched[instruction.exchange],)
@@ -64,9 +105,30 @@ def _time(program: Program, costs: CostModel) -> dict[str, float]:
     return {"compute": float(busy["compute"]), "copies": float(busy["copies"]), "communication": float(waiting)}
 
 
-def _peak(program: Program, optimizer_state: int, optimizer_scratch: int) -> dict[str, int]:
+def _peak(program: Program, turns: Sequence[Turn], state: int, scratch: int) -> tuple[dict[str, int], int]:
+    """The parts of the peak, and the most that waiting micro-batches hold."""
     lifetimes = Lifetimes(program)
     profile = lifetimes.profile()
-    profile[-1] += optimizer_scratch
-    when = profile.index(max(profile))
-    return lifetimes.parts_at(when) | {"optimizer": optimizer_state + optimizer_scratch * (when == lifetimes.end)}
+    profile[-1] += scratch
+    others = [0] * len(profile)
+    for phase, size in _most_waiting(lifetimes, turns).items():
+        for time in lifetimes.spans.get(phase, ()):
+            others[time] = size
+    when = max(range(len(profile)), key=lambda time: profile[time] + others[time])
+    parts = lifetimes.parts_at(when) | {"optimizer": state + scratch * (when == lifetimes.end)}
+    parts["activations"] += others[when]
+    return parts, max(others)
+
+
+def _most_waiting(lifetimes: Lifetimes, turns: Sequence[Turn]) -> dict[Phase, int]:
+    """For each phase, the most bytes that other micro-batches hold while one is in it."""
+    carried = lifetimes.carried() if len(turns) > len(lifetimes.spans) else {}
+    held: dict[int, int] = {}
+    most: dict[Phase, int] = {}
+    total = 0
+    for micro_batch, phase in turns if carried else ():
+        total -= held.get(micro_batch, 0)
+        most[phase] = max(most.get(phase, 0), total)
+        held[micro_batch] = carried.get(phase, 0)
+        total += held[micro_batch]
+    return most

@@ -28,7 +28,9 @@ class Stage:
     modules: tuple[str, ...]
     ranks: tuple[int, ...]
     mesh: dict[str, int]
-    samples: tuple[int, ...]  # for each rank
+    samples: tuple[int, ...]  # for each rank, as are the next two
+    busy_time: tuple[float, ...]
+    peak_memory: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Details:
     amounts_to: str
     notes: tuple[str, ...]
     solver: dict[str, float]
+    layers: tuple[str, ...]  # of each stage; none if the batch goes through one mesh in one pass
+    devices: tuple[tuple[str, int], ...]  # the cluster's, in rank order, and how many there are of each
 
 
 @dataclass(frozen=True, repr=False)

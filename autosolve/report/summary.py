@@ -1,9 +1,10 @@
 """A plan on one screen, and as JSON."""
 
+import itertools
 import math
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +17,8 @@ from costmodels.units import format_bytes, format_flops, format_seconds
 WIDTH = 110
 MAX_PARAMETER_ROWS = 16
 MAX_COLLECTIVE_ROWS = 8
+MAX_STAGE_ROWS = 18
+MAX_LAYERS_TEXT = 60
 
 
 def placements_text(placements: Sequence[Placement]) -> list[str]:
@@ -41,19 +44,16 @@ def memory_parts(parts: Mapping[str, int]) -> str:
 def as_text(plan: Facts) -> str:
     details = plan._details
     count = sum(map(math.prod, details.parameters.values()))
-    mesh = " x ".join(f"{name}={size}" for name, size in plan.mesh.items())
     times = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in details.seconds.items())
     rate = plan.flops / plan.step_time if plan.step_time else 0.0
+    devices = sum(len(stage.ranks) for stage in plan.stages)
     proof = f"cost {format_seconds(plan.cost)}, bound {format_seconds(plan.bound)}"
     rows = [
         ("Model", f"{details.model}, {count:,} parameters"),
         ("Cluster", details.hardware),
-        ("Mesh", f"{mesh}: {details.amounts_to}"),
+        ("Mesh", f"{_mesh_text(plan)}: {details.amounts_to}"),
         ("Step", f"{format_seconds(plan.step_time)} ({times})"),
-        (
-            "Rate",
-            f"{format_flops(rate / math.prod(plan.mesh.values()))} a device, {rate / details.peak_flops:.0%} of peak",
-        ),
+        ("Rate", f"{format_flops(rate / devices)} a device, {rate / details.peak_flops:.0%} of peak"),
         (
             "Memory",
             f"{format_bytes(plan.peak_memory)} of {format_bytes(details.memory_limit)} ({memory_parts(details.bytes)})",
@@ -65,7 +65,7 @@ def as_text(plan: Facts) -> str:
         textwrap.fill(text, WIDTH, initial_indent=f"{label:9}", subsequent_indent=" " * 9, break_long_words=False)
         for label, text in rows
     ]
-    return "\n".join([*head, "", *_placements(plan), "", *_collectives(plan)])
+    return "\n".join([*head, "", *_stages(plan), *_placements(plan), "", *_collectives(plan)])
 
 
 def comparison_json(others: Sequence[Facts]) -> list[dict[str, Any]]:
@@ -119,6 +119,52 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[
     ]
 
 
+def ranks_text(ranks: Iterable[int]) -> str:
+    """As in "0-7, 12"."""
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def _stages(plan: Facts) -> list[str]:
+    """A row for each run of ranks that do alike."""
+    details = plan._details
+    if not details.layers:
+        return []
+    devices = [name for name, count in details.devices for _ in range(count)]
+    rows = []
+    for index, (stage, layers) in enumerate(zip(plan.stages, details.layers)):
+        figures = zip(stage.ranks, stage.samples, stage.busy_time, stage.peak_memory)
+        for (device, samples, busy, memory), run in itertools.groupby(figures, lambda own: (devices[own[0]], *own[1:])):
+            where = [str(index), ranks_text(rank for rank, *_ in run), device, "x".join(map(str, stage.mesh.values()))]
+            short = textwrap.shorten(layers, MAX_LAYERS_TEXT, placeholder=" ...")
+            rows.append([*where, str(samples), format_seconds(busy), format_bytes(memory), short])
+    shown = rows if len(rows) <= MAX_STAGE_ROWS else [*rows[: MAX_STAGE_ROWS - 2], ["..."] + [""] * 7, rows[-1]]
+    lines = table(["Stage", "Ranks", "Device", "Mesh", "Samples", "Busy", "Memory", "Layers"], shown, (4, 5, 6))
+    if idle := sorted(set(range(len(devices))).difference(*(stage.ranks for stage in plan.stages))):
+        kinds = ", ".join(dict.fromkeys(devices[rank] for rank in idle))
+        lines.append(f"Idle: rank{'s' * (len(idle) > 1)} {ranks_text(idle)} ({kinds})")
+    return [*lines, ""]
+
+
+def ranking_text(plans: Sequence[Facts]) -> str:
+    rows = [
+        [
+            str(place),
+            format_seconds(plan.step_time),
+            format_bytes(plan.peak_memory),
+            str(sum(len(stage.ranks) for stage in plan.stages)),
+            f"{_mesh_text(plan)}: {plan._details.amounts_to}",
+        ]
+        for place, plan in enumerate(plans, 1)
+    ]
+    return "\n".join(table(["#", "Step", "Memory", "Devices", "Plan"], rows, (0, 1, 2, 3)))
+
+
+def _mesh_text(plan: Facts) -> str:
+    sizes = plan.mesh.items()
+    return " x ".join([f"{name}={size}" for name, size in sizes if size > 1 or "pp" not in plan.mesh])
+
+
 def _placements(plan: Facts) -> list[str]:
     counts: Counter[tuple[str, tuple[int, ...], tuple[Placement, ...]]] = Counter()
     first_names = {}
@@ -135,7 +181,8 @@ def _placements(plan: Facts) -> list[str]:
         for key, count in counts.items()
         if key in largest
     ]
-    lines = table(["Parameter", "Shape", *plan.mesh], rows)
+    axes = max((list(stage.mesh) for stage in plan.stages), key=len)
+    lines = table(["Parameter", "Shape", *axes], [row + [""] * (2 + len(axes) - len(row)) for row in rows])
     if hidden := sum(count for key, count in counts.items() if key not in largest):
         lines.append(f"and {hidden} smaller ones, in plan.placements")
     return lines

@@ -49,6 +49,11 @@ class Rule:
     # Results that are no tensors, only sized like one, and can never be moved.
     tapes: tuple[int, ...] = ()
 
+    def arguments(self, sizes: Mapping[str, int]) -> dict[str, Any]:
+        """The plain arguments that hold shapes and sizes, when the factors have these."""
+        shapes = {name: [math.prod(map(sizes.__getitem__, dim)) for dim in own] for name, own in self.shapes.items()}
+        return shapes | {name: math.prod(map(sizes.__getitem__, own)) for name, own in self.lengths.items()}
+
     def __str__(self) -> str:
         def dimension(factors: Dimension) -> str:
             names = [WHOLE if name.startswith(WHOLE) else name for name in factors]

@@ -16,9 +16,10 @@ from torch.distributed.tensor import DTensor
 from autosolve.capture import JointGraph
 from autosolve.errors import AutosolveError, InputError
 from autosolve.program.instructions import SEED
+from autosolve.program.pipelines import loss_of
 from autosolve.runtime.executable import Executable, Segment, run
 from autosolve.runtime.shards import as_dtensor, region_of
-from autosolve.runtime.world import broadcast_seed
+from autosolve.runtime.world import draw_seed
 from autosolve.space.dataflow import Operation
 from autosolve.space.pins import to_placements
 from autosolve.torch_internals import dtensor_like, local_of, version_of
@@ -30,7 +31,7 @@ class Boundary:
     def __init__(self, executable: Executable, graph: JointGraph, whole_outputs: set[str]) -> None:
         self.executable, self.whole_outputs = executable, whole_outputs
         self.loss, self.differentiable, self.template = graph.loss, graph.differentiable, graph.template
-        self.rebound = graph.rebound
+        self.rebound, self.only_loss = graph.rebound, loss_of(graph)
         self.ends = executable.program.ends
         self.placements = {operation: to_placements(end.sharding) for operation, end in self.ends.items()}
         self.by_kind: dict[str, list[Operation]] = {
@@ -52,7 +53,7 @@ class Boundary:
 
 
 @contextlib.contextmanager
-def _as_captured(device: torch.device) -> Iterator[None]:
+def as_captured(device: torch.device) -> Iterator[None]:
     """The graph already holds its gradients and autocast's casts."""
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
@@ -83,9 +84,9 @@ class Step:
 
     def forward(self) -> dict[str, Tensor]:
         boundary, registers = self.boundary, self.registers
-        with _as_captured(self.world.device):
+        with as_captured(self.world.device):
             if self.executable.is_random:
-                registers[SEED] = broadcast_seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
+                registers[SEED] = draw_seed()
             for operation in boundary.by_kind["source"]:
                 self._load(operation)
             run(self.executable.forward, registers)
@@ -182,7 +183,7 @@ class Step:
         return gradient[region_of(gradient.shape, placements, world.shape, world.coordinate)]
 
     def resume(self, segment: Segment) -> list[Tensor | None]:
-        with _as_captured(self.world.device):
+        with as_captured(self.world.device):
             run(self.executable.actions_for(segment, self.differentiated or set()), self.registers)
             gradients = [self._gradient(operation) for operation in segment.gradients]
         if segment is self.executable.segments[-1]:

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from autosolve import trees
 from autosolve.program.instructions import (
+    Accumulate,
     Cast,
     Compute,
     Exchange,
     Finish,
     Instruction,
+    Keep,
     Program,
     Reorder,
     Start,
@@ -64,22 +66,24 @@ class Executable:
         self.program, self.world = program, world
         self._functions: dict[Hashable, Callable[..., Any]] = {}
         self._waits: dict[Exchange, Callable[..., Any]] = {}
-        instructions = [*program.forward, *program.backward]
+        self.between_passes: dict[Instruction, Tensor] = {}  # resident weights and accumulated gradients
+        instructions, turn = program.instructions, len(program.forward)
         actions = [
             Action(self._bind(one), one.inputs, one.outputs, _returns_many(one), [], set()) for one in instructions
         ]
         last_use = {register: action for action in actions for register in (*action.inputs, *action.outputs)}
         for operation, end in program.ends.items():
-            if operation.kind != "source":
+            if operation.kind not in ("source", "receive"):
                 del last_use[end.register]
         for register, action in last_use.items():
             action.frees.append(register)
-        self.forward = actions[: len(program.forward)]
-        self.segments = self._segments(actions[len(program.forward) :])
+        self.actions = dict(zip(instructions, actions))
+        self.forward = actions[:turn]
+        self.segments = self._segments(actions[turn:])
         self.is_random = any(isinstance(one, Compute) and one.splitting.call.random for one in instructions)
         self.read_in_backward = {register for one in program.backward for register in one.inputs}
         self._tangents = {end.label for end in program.ends if end.source and end.source.kind == "tangent"}
-        self.tangents_of = self._tangents_of(actions[len(program.forward) :])
+        self.tangents_of = self._tangents_of(actions[turn:])
 
     def actions_for(self, segment: Segment, differentiated: set[str]) -> list[Action]:
         """What follows only from outputs without a gradient is zero, even where zero times a slope is not."""
@@ -111,6 +115,10 @@ class Executable:
                 return start
             case Finish(exchange=exchange):
                 return self._waits.pop(exchange)
+            case Keep():
+                return partial(self.between_passes.setdefault, instruction)
+            case Accumulate():
+                return partial(_accumulate, self.between_passes, instruction)
             case Store(copies=True):
                 return partial(Tensor.clone, memory_format=torch.contiguous_format)
         return Tensor.contiguous
@@ -148,6 +156,13 @@ class Executable:
                 origins.update(dict.fromkeys(instruction.outputs, found))
                 action.origins.update(found if isinstance(instruction, Compute) else ())
         return {operation: origins[end.register] for operation, end in ends.items() if operation.kind == "gradient"}
+
+
+def _accumulate(totals: dict[Instruction, Tensor], instruction: Accumulate, gradient: Tensor) -> Tensor:
+    if instruction in totals:
+        return totals[instruction].add_(gradient)
+    total = totals[instruction] = gradient.to(instruction.dtype, copy=True, memory_format=torch.contiguous_format)
+    return total
 
 
 def _zeroed(function: Callable[..., Any], *operands: Any) -> Any:

@@ -25,10 +25,7 @@ def bind_operator(
         return _without_work(splitting, sizes, device)
     changes: dict[str, Any] = {}
     if stretches:
-        changes |= {
-            name: [math.prod(map(sizes.__getitem__, dim)) for dim in shape] for name, shape in rule.shapes.items()
-        }
-        changes |= {name: math.prod(map(sizes.__getitem__, factors)) for name, factors in rule.lengths.items()}
+        changes |= rule.arguments(sizes)
         changes |= {name: stretches[factor][0] for name, factor in rule.offsets.items() if factor in stretches}
     function = call.bind(device, changes)
     share = math.prod(sizes[factor] / rule.sizes[factor] for factor in rule.averaged if factor in stretches)

@@ -23,7 +23,7 @@ class Slot:
         """What the model holds now; `tensor` is what it held when the slot was made."""
         return getattr(*self.holders[0])
 
-    def put(self, tensor: Tensor) -> None:
+    def put(self, tensor: Tensor | None) -> None:
         for module, attribute in self.holders:
             setattr(module, attribute, tensor)  # nn.LSTM keeps a list of its weights up to date here
 

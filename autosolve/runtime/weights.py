@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import zip_longest
 
 import torch
@@ -21,12 +21,15 @@ Weights = str | os.PathLike[str] | Initialiser | None
 Layouts = Mapping[str, Sequence[Placement]]
 
 
-def distribute(model: nn.Module, world: World, placements: Layouts, weights: Weights = None) -> None:
+def distribute(
+    model: nn.Module, world: World, placements: Layouts, weights: Weights = None, elsewhere: Container[str] = ()
+) -> None:
     """Shards every parameter in place, and makes every buffer whole and equal on all ranks. Collective.
 
     Each tensor takes the first of: its entry in the checkpoint `weights`; its real value on rank 0; what the function
     `weights`, or else the model's own initialisers, give it. Of what a checkpoint or a function leaves out, only
-    non-persistent buffers are rebuilt. On a failure every rank raises and the model is unchanged.
+    non-persistent buffers are rebuilt. On a failure every rank raises and the model is unchanged. The parameters
+    that only other ranks hold, `elsewhere`, are left on the meta device.
     """
     with together("reading the model"):
         slots = slots_of(model)
@@ -38,7 +41,7 @@ def distribute(model: nn.Module, world: World, placements: Layouts, weights: Wei
     with together("loading the weights"):
         _check_same(summary, first_summary)
         real = {slot for slot, is_real in zip(slots, first_is_real) if is_real}
-        parts = _Parts(world, slots, placements)
+        parts = _Parts(world, slots, placements, elsewhere)
         loaded = set() if weights is None or callable(weights) else _load(model, slots, real, weights, parts)
         blank = [slot for slot in slots if slot not in real and slot not in loaded]
         if stranded := [slot.name for slot in blank if slot.persistent and not slot.tensor.is_meta]:
@@ -64,8 +67,9 @@ def distribute(model: nn.Module, world: World, placements: Layouts, weights: Wei
 class _Parts:
     """This rank's part of every tensor, while it is being filled."""
 
-    def __init__(self, world: World, slots: list[Slot], placements: Layouts) -> None:
+    def __init__(self, world: World, slots: list[Slot], placements: Layouts, elsewhere: Container[str]) -> None:
         self.world = world
+        slots = [slot for slot in slots if not (slot.is_parameter and slot.name in elsewhere)]
         self.layouts = {slot: _layout(slot, placements, len(world.shape)) for slot in slots}
         self.regions = {
             slot: region_of(slot.tensor.shape, layout, world.shape, world.coordinate)
@@ -92,11 +96,14 @@ class _Parts:
             assert value is not None
             whole.copy_(value)
         dist.broadcast(raw, src=source)
-        self.local[slot].copy_(whole[self.regions[slot]])
+        if slot in self.local:
+            self.local[slot].copy_(whole[self.regions[slot]])
 
     def finished(self, slot: Slot) -> Tensor:
         if not slot.is_parameter:
             return self.local[slot]
+        if slot not in self.local:
+            return slot.like_original(torch.empty_like(slot.tensor, device="meta"))
         tensor = as_dtensor(self.local[slot], self.world.mesh, self.layouts[slot], slot.tensor.shape)
         parameter = slot.like_original(tensor)
         vars(parameter).update(vars(slot.tensor))  # the user's own marks, such as "no weight decay"
@@ -120,7 +127,7 @@ def _load(
     if absent and parts.world.rank == 0:
         warnings.warn(f"Not in {path}, so kept as on rank 0: {listed([slot.name for slot in absent])}.", stacklevel=2)
     for slot, key in keys.items():
-        if parts.local[slot].numel():
+        if slot in parts.local and parts.local[slot].numel():
             checkpoint.read(key, parts.regions[slot], parts.local[slot])
     return set(keys)
 

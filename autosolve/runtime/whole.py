@@ -1,6 +1,6 @@
 """Operations on a sharded model as a whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -8,23 +8,31 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from autosolve.capture.modules import RUNNER
 from autosolve.errors import InputError
 from autosolve.runtime.shards import region_of, whole_of
 from autosolve.runtime.slots import slots_of
 
 
 @contextmanager
-def whole_parameters(model: nn.Module) -> Iterator[None]:
+def whole_parameters(
+    model: nn.Module, owners: Mapping[str, int] | None = None, device: torch.device | None = None
+) -> Iterator[None]:
     """Swaps every DTensor parameter for a whole plain one, and the same objects back afterwards. Collective.
 
     Changes made in place reach the shards, so they must be the same on every rank. A conversion such as
-    `model.half()` does not.
+    `model.half()` does not. In a pipeline, `owners` names the rank that sends each parameter to the others.
     """
     swapped = []
     try:
         for slot in slots_of(model):
-            if isinstance(slot.tensor, DTensor):
-                whole = whole_of(slot.tensor).contiguous()
+            if isinstance(slot.tensor, DTensor) or (owners and slot.name in owners):
+                is_held = isinstance(slot.tensor, DTensor)
+                whole = (
+                    whole_of(slot.tensor) if is_held else torch.empty_like(slot.tensor, device=device)
+                ).contiguous()
+                if owners:
+                    dist.broadcast(whole.view(-1).view(torch.uint8), owners[slot.name])
                 stand_in = slot.like_original(whole)
                 swapped.append((slot, slot.tensor, stand_in, whole))
                 slot.put(stand_in)
@@ -35,7 +43,8 @@ def whole_parameters(model: nn.Module) -> Iterator[None]:
         for _, sharded, stand_in, whole in swapped:
             sharded.requires_grad_(stand_in.requires_grad)
             converted = (stand_in.shape, stand_in.dtype) != (whole.shape, whole.dtype)
-            _write_back(whole if converted else stand_in, sharded)
+            if isinstance(sharded, DTensor):
+                _write_back(whole if converted else stand_in, sharded)
 
 
 @torch.no_grad()
@@ -52,6 +61,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     if not max_norm >= 0:
         raise InputError(f"max_norm must be 0 or more, not {max_norm}.")
     parameters = list(model.parameters())
+    # A parameter that is tied across pipeline stages counts in the first of them.
+    repeated = {id(model.get_parameter(name)) for name in getattr(vars(model).get(RUNNER), "repeated", ())}
     device = parameters[0].device if parameters else torch.device("cpu")
     dtype = torch.float64 if any(parameter.dtype == torch.float64 for parameter in parameters) else torch.float32
     sharded = any(isinstance(parameter, DTensor) for parameter in parameters)
@@ -70,7 +81,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         else:
             first_copy = not sharded or dist.get_rank() == 0
         gradients.append(gradient)
-        if first_copy:
+        if first_copy and id(parameter) not in repeated:
             norms.append(torch.linalg.vector_norm(gradient, dtype=None if gradient.is_complex() else dtype))
     squares = torch.stack(norms).square().sum()
     if sharded:

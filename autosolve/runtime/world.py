@@ -3,11 +3,11 @@
 import atexit
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -30,38 +30,51 @@ class _Job:
 
     device: torch.device
     control: ProcessGroup
-    meshes: dict[tuple[tuple[str, int], ...], DeviceMesh] = field(default_factory=dict)
-    groups: dict[tuple[tuple[int, ...], ...], ProcessGroup] = field(default_factory=dict)
+    meshes: dict[Hashable, DeviceMesh] = field(default_factory=dict)
+    groups: dict[Hashable, ProcessGroup] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class World:
-    """A mesh over all ranks in row-major order, as this rank sees it."""
+    """A mesh as this rank sees it: over all ranks in row-major order, or over those of a pipeline stage."""
 
     mesh: DeviceMesh
     device: torch.device
     rank: int
     size: int
     coordinate: tuple[int, ...]
-
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.mesh.shape)
+    shape: tuple[int, ...]
+    groups: Mapping[tuple[int, ...], ProcessGroup] = field(default_factory=dict)  # by axes, if made beforehand
 
     def group(self, axes: tuple[int, ...]) -> ProcessGroup:
         """The ranks that differ from this one only on `axes`, in row-major order. Collective on first use."""
         wide = sorted(axis for axis in axes if self.shape[axis] > 1)
+        if tuple(wide) in self.groups:
+            return self.groups[tuple(wide)]
         if len(wide) <= 1:
             return self.mesh.get_group((wide or axes)[0])
         members = math.prod(self.shape[axis] for axis in wide)
         if members == self.size:
             return _default_group()
         ranks = torch.arange(self.size, device="cpu").view(self.shape)
-        rows = ranks.movedim(wide, list(range(-len(wide), 0))).reshape(-1, members).tolist()
-        key, groups = tuple(map(tuple, rows)), _job().groups
-        if key not in groups:
-            groups[key], _ = dist.new_subgroups_by_enumeration(rows)
-        return groups[key]
+        return subgroup(ranks.movedim(wide, list(range(-len(wide), 0))).reshape(-1, members).tolist())
+
+
+def subgroup(rows: Sequence[Sequence[int]], purpose: str = "") -> ProcessGroup:
+    """Of the groups that the rows of ranks make, this rank's, if it is in one. Collective on first use."""
+    key, groups = (purpose, *map(tuple, rows)), _job().groups
+    if key not in groups:
+        groups[key], _ = dist.new_subgroups_by_enumeration(list(map(list, rows)))
+    return groups[key]
+
+
+def submesh(ranks: tuple[int, ...], axes: dict[str, int]) -> DeviceMesh:
+    """Collective on first use, also for the ranks that are not on it."""
+    job, key = _job(), (ranks, *axes.items())
+    if key not in job.meshes:
+        grid = torch.tensor(ranks, device="cpu").view(*axes.values())
+        job.meshes[key] = DeviceMesh(job.device.type, grid, mesh_dim_names=tuple(axes))
+    return job.meshes[key]
 
 
 def start() -> None:
@@ -105,7 +118,7 @@ def join(axes: dict[str, int], mesh: DeviceMesh | None = None) -> World:
         )
     device = job.device if mesh.device_type == job.device.type else _device(mesh.device_type)
     coordinate = tuple(rank // math.prod(shape[axis + 1 :]) % shape[axis] for axis in range(len(shape)))
-    return World(mesh, device, rank, size, coordinate)
+    return World(mesh, device, rank, size, coordinate, shape)
 
 
 def running_cluster() -> Cluster:
@@ -137,6 +150,18 @@ def gather(value: T) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value, group=_job().control)
     return values
+
+
+def any_rank(flags: list[bool]) -> list[bool]:
+    """For each flag, whether some rank has it set."""
+    merged = torch.tensor(flags, dtype=torch.uint8, device="cpu")
+    dist.all_reduce(merged, dist.ReduceOp.MAX, group=_job().control)
+    return list(map(bool, merged.tolist()))
+
+
+def draw_seed() -> int:
+    """A step's seed, from rank 0's generator. Every rank's moves on."""
+    return broadcast_seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
 
 
 def broadcast_seed(seed: int) -> int:

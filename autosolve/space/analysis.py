@@ -19,12 +19,22 @@ _REORDERING = (aten.reshape.default, aten.permute.default, aten.transpose.int, a
 
 
 def analyse(graph: JointGraph, ends: Ends, precision: Precision) -> Dataflow:
+    return refine(outline(graph, ends), precision)
+
+
+def outline(graph: JointGraph, ends: Ends) -> Dataflow:
+    """With an operation for every call, as micro-batches are derived from it."""
     operations = lower(graph, ends)
     blocks = group_operations(operations)
     infer_factors(operations)
-    operations = _fold_views(operations)
+    return Dataflow(graph, operations, blocks)
+
+
+def refine(dataflow: Dataflow, precision: Precision) -> Dataflow:
+    """Changes the operations that it is given."""
+    operations = _fold_views(dataflow.operations)
     _mark_weight_gradients(operations, precision)
-    return Dataflow(graph, _weight_gradients_first(operations), blocks)
+    return Dataflow(dataflow.graph, _weight_gradients_first(operations), dataflow.blocks)
 
 
 def is_contiguous(spec: TensorSpec) -> bool:

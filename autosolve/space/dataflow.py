@@ -1,6 +1,7 @@
 """The joint graph as the planner sees it: operations in the order in which they run, and the values between them."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -11,8 +12,9 @@ from autosolve.capture import Call, JointGraph, Scope, Source, TensorSpec
 from autosolve.layout.layouts import Factors, Layout, Split
 from autosolve.rules import Rule
 
-# A source brings a tensor in, and the last three take one out. An anchor holds a module's output to its pin.
-Kind = Literal["call", "source", "anchor", "output", "gradient", "update"]
+# A source brings a tensor in, and an output, gradient or update takes one out. An anchor holds a module's output to its
+# pin. Pipeline stages send and receive.
+Kind = Literal["call", "source", "anchor", "output", "gradient", "update", "send", "receive"]
 FREE = "*"
 Pin = tuple[int | str | None, ...]  # for each axis: the dimension to shard, None to replicate, or FREE
 
@@ -64,6 +66,29 @@ class Value:
     wire: torch.dtype | None = None  # for part of a weight's gradient, the dtype in which it is redistributed
 
 
+class Phase(NamedTuple):
+    """Forward or backward through one chunk of the model."""
+
+    chunk: int
+    backward: bool
+
+    @property
+    def order(self) -> tuple[bool, int]:
+        """Sorts the phases as a micro-batch goes through them."""
+        return self.backward, -self.chunk if self.backward else self.chunk
+
+
+class Passes(NamedTuple):
+    """How a mesh works through the micro-batches of a step."""
+
+    times: int = 1
+    in_flight: float = 1.0  # the most that wait for their backward at once
+    seconds_per_byte: float = 0.0  # to send to another stage
+
+
+ONCE = Passes()
+
+
 class Operand(NamedTuple):
     value: Value
     view: View | None = None
@@ -86,12 +111,13 @@ class Operation:
     label: str = ""  # the name of a source, output or anchored module
     pin: Pin | None = None
     leader: "Operation | None" = None  # another operation whose choice this one shares
-    group: int = -1  # operations in the same place of repeated blocks share a group, and so a choice
+    group: Hashable = -1  # operations in the same place of repeated blocks share a group, and so a choice
     block: "Block | None" = None
     key: str = ""  # names the operation alike in every capture of the model
     plain: bool = False  # an input that every rank holds whole, and takes its shard from
     fallback: bool = False
     recomputed: bool = False
+    chunk: int = 0  # of a pipeline
 
     @property
     def name(self) -> str:

@@ -55,7 +55,7 @@ def _unify(left: list[_Factor], right: list[_Factor]) -> None:
 
 def infer_factors(operations: list[Operation]) -> None:
     """Sets each value's `anatomy`. Values of one group get the same."""
-    dimensions: dict[tuple[int, int], list[_Factor]] = {}
+    dimensions: dict[tuple[Hashable, int], list[_Factor]] = {}
 
     def of(value: Value) -> list[_Factor]:
         key = value.producer.group, value.index

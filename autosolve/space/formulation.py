@@ -2,12 +2,12 @@
 
 A group of operations is a variable whose choices are its strategies, priced by their kernels. Each value adds the
 edges and stops of its journey, and its bytes for as long as it lives. Time counts operations; one more tick at the end
-stands for the optimizer's step.
+stands for the optimizer's step. With micro-batches the operations are those of one pass, and costs are for all passes.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from autosolve.layout.routes import Router
 from autosolve.solver import Edge, Load, Problem
 from autosolve.solver.problem import Floats
 from autosolve.space.choices import Choices, Chooser, anatomies_of
-from autosolve.space.dataflow import Operation, Value
+from autosolve.space.dataflow import ONCE, Operation, Passes, Value
 from autosolve.space.journeys import Journey, Journeys, Stop, Use, stop_key
 from autosolve.space.overlap import Pricing
 
@@ -27,7 +27,10 @@ _SHARE = "put the model's repeated layers in an nn.ModuleList so that they share
 
 
 class Formulation:
-    def __init__(self, operations: list[Operation], chooser: Chooser, router: Router, pricing: Pricing) -> None:
+    def __init__(
+        self, operations: list[Operation], chooser: Chooser, router: Router, pricing: Pricing, passes: Passes = ONCE
+    ) -> None:
+        self.passes = passes
         self.operations, self.chooser, self.router, self.pricing = operations, chooser, router, pricing
         self.choices: dict[Operation, Choices] = {}
         self.variable: dict[Operation, int] = {}
@@ -46,12 +49,14 @@ class Formulation:
         loads = [Load(node, sizes, np.array(spans)) for node, sizes, spans in self._loads.values() if sizes.any()]
         return Problem(self._seconds, self._edges, loads, limit)
 
-    def hints(self, picks: Sequence[int]) -> dict[str, str]:
-        """A solution by name, in which form it carries over to another capture of the model."""
-        hints = {op.key: self.choices[op].texts[picks[variable]] for op, variable in self.variable.items()}
+    def hints(self, picks: Sequence[int], renamed: Mapping[str, str] | None = None) -> dict[str, str]:
+        """A solution by name, in which form it carries over to another capture. `renamed` changes operations' keys."""
+        keys = renamed or {operation.key: operation.key for operation in self.operations}
+        hints = {keys[op.key]: self.choices[op].texts[picks[variable]] for op, variable in self.variable.items()}
         for value, journey in self.journeys.items():
             for role, stop in journey.stops.items():
-                hints[stop_key(value, role)] = stop.texts[picks[stop.variable]]
+                suffix = stop_key(value, role).removeprefix(value.producer.key)
+                hints[keys[value.producer.key] + suffix] = stop.texts[picks[stop.variable]]
         return hints
 
     def _new_variable(self, choices: int) -> int:
@@ -66,7 +71,7 @@ class Formulation:
             )
         known: dict[Hashable, tuple[int, Choices]] = {}
         for time, operation in enumerate(self.operations):
-            key = operation.group, anatomies_of(operation)
+            key = operation.group, operation.pin, anatomies_of(operation)
             if operation.leader:
                 choices = self.chooser.of_end(operation, leader=self.choices[operation.leader])
                 known[key] = self.variable[operation.leader], choices
@@ -77,7 +82,15 @@ class Formulation:
             self.variable[operation], self.choices[operation] = known[key]
             for slot, (value, _) in enumerate(operation.operands):
                 self.uses[value].append((time, operation, slot))
-        for (variable, choices), count in Counter(zip(self.variable.values(), self.choices.values())).items():
+        counts: Counter[tuple[int, Choices]] = Counter()
+        for operation, variable in self.variable.items():
+            choices = self.choices[operation]
+            counts[variable, choices] += 1 if operation.is_parameter else self.passes.times
+            if operation.kind in ("send", "receive"):
+                sizes = self._elements(operation, choices.layouts[0]) * operation.tensor.spec.dtype.itemsize
+                # Each side of the link answers for half.
+                self._seconds[variable] += self.passes.times * self.passes.seconds_per_byte * sizes / 2
+        for (variable, choices), count in counts.items():
             self._seconds[variable] += count * choices.seconds
 
     def _take_off(self, seconds: float) -> None:
@@ -91,7 +104,7 @@ class Formulation:
         return Stop(self.variable[operation], self.choices[operation].layouts[tensor])
 
     def _add_values(self) -> None:
-        planner = Journeys(self.chooser, self.router, self.pricing.overlaps, self._new_variable)
+        planner = Journeys(self.chooser, self.router, self.pricing.overlaps, self._new_variable, self.passes.times)
         known: dict[Hashable, Journey] = {}
         counts: Counter[Hashable] = Counter()
         # The pairs between operations are known before any table is made. As many again are allowed for stops.
@@ -118,7 +131,7 @@ class Formulation:
                     )
                     pairs += sum(table.size for table in {id(table): table for *_, table in known[key].edges}.values())
                     _refuse_too_many(pairs)
-                counts[key] += 1
+                counts[key] += self.passes.times
                 self.journeys[value] = known[key]
                 self._add_life(value, time, uses)
         for key, journey in known.items():
@@ -133,6 +146,8 @@ class Formulation:
             last = max((when for tape in tapes for when, _, _ in self.uses.get(tape, ())), default=time)
             for column, end in enumerate((last, time)):
                 self._live((variable, "scratch", column), variable, choices.scratch[:, column], time, end + 1)
+            if self.operations[last].backward and not operation.backward:
+                self._in_flight((variable, "scratch"), variable, choices.scratch[:, 0])
 
     def _add_life(self, value: Value, made: int, uses: list[tuple[int, Operation, int]]) -> None:
         loads = self.journeys[value].loads
@@ -147,9 +162,18 @@ class Formulation:
             spans = {"made": (made, uses[-1][0] + 1)}
         if value.producer.kind == "source" and not value.producer.backward:
             del spans["made"]
+        elif after:
+            waiting = loads.get("kept", loads["made"])
+            self._in_flight(id(waiting[1]), *waiting)
+        spans |= dict.fromkeys(("resident", "accumulated"), (0, len(self.operations)))
         for stretch, (start, end) in spans.items():
             if stretch in loads and start < end:
                 self._live(id(loads[stretch][1]), *loads[stretch], start, end)
+
+    def _in_flight(self, key: Hashable, variable: int, sizes: Floats) -> None:
+        """What the other micro-batches keep while this one runs."""
+        if self.passes.in_flight > 1:
+            self._live((key, "others"), variable, sizes * (self.passes.in_flight - 1), 0, len(self.operations))
 
     def _live(self, key: Hashable, variable: int, sizes: Floats, start: int, end: int) -> None:
         self._loads.setdefault(key, (variable, sizes, []))[2].append((start, end))
@@ -159,13 +183,15 @@ class Formulation:
         step, optimizer = len(self.operations), self.chooser.optimizer
         elements: dict[Choices, Floats] = {}
         for time, operation in enumerate(self.operations):
-            if operation.kind in ("call", "anchor", "update") or (operation.kind == "source" and operation.backward):
+            if operation.kind not in ("gradient", "output") and (operation.kind != "source" or operation.backward):
                 continue
             choices, variable = self.choices[operation], self.variable[operation]
             if choices not in elements:
                 elements[choices] = self._elements(operation, choices.layouts[0])
             dtype = operation.source.dtype if operation.source else operation.operands[0].value.spec.dtype
             spans = [(0 if operation.kind == "source" else time, step + (operation.kind != "output"))]
+            if operation.is_weight_gradient and self.passes.times > 1:
+                spans = [(step, step + 1)]  # until then it is being accumulated
             if optimizer and operation in self.trained:
                 on_gpu = self.chooser.costs.device_type != "cpu"
                 spans += [(0, step + 1)] * optimizer.states + [(step, step + 1)] * optimizer.temporaries * on_gpu

@@ -8,10 +8,16 @@ Where that is no matter of two variables, *stops* come between, each a variable 
 `forward` and `backward` are there when several uses could share one redistribution. `kept` is the layout in which the
 value waits, so holding a shard and gathering it again is one choice among others. A source is in memory anyway, and
 may also wait as it is stored, at no charge.
+
+With micro-batches, a weight and its gradient each have one more stop, where they stay for the whole step. Only the leg
+on the side of the computation is then taken in every pass:
+
+    parameter --> resident --> uses              producer --> accumulated --> gradient
 """
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +26,7 @@ from autosolve.layout.layouts import (
     ENTIRE,
     MAX,
     NO_OVERLAP,
+    Factors,
     Layout,
     Overlap,
     P,
@@ -111,8 +118,14 @@ def _same(first: Sequence[Layout], second: Sequence[Layout]) -> Floats:
 
 class Journeys:
     def __init__(
-        self, chooser: Chooser, router: Router, overlaps: Mapping[str, Overlap], new_variable: Callable[[int], int]
+        self,
+        chooser: Chooser,
+        router: Router,
+        overlaps: Mapping[str, Overlap],
+        new_variable: Callable[[int], int],
+        passes: int,
     ) -> None:
+        self.passes = passes
         self.chooser, self.router, self.overlaps, self.new_variable = chooser, router, overlaps, new_variable
         self._sizes: dict[Hashable, dict[Layout, int]] = {}
 
@@ -125,11 +138,13 @@ class Journeys:
             return journey
         before = [use for use in uses if use.operation.backward == value.producer.backward]
         after = [use for use in uses if use.operation.backward != value.producer.backward]
+        if resides := (self.passes > 1 and value.producer.is_parameter and bool(uses)):
+            made = self._reside(journey, value, made, uses)
         last = self._spread(journey, "forward", value, made, before)
         if after:
             if value.producer.kind != "source":
                 made = self._keep(journey, value, made, last, after)
-            elif last is not made:
+            elif last is not made and not resides:
                 made = self._keep_source(journey, value, made, last)
             self._spread(journey, "backward", value, made, after)
         return journey
@@ -166,18 +181,23 @@ class Journeys:
         return start
 
     def _stop(self, value: Value, role: str, neighbours: list[Stop], sums: bool) -> Stop:
-        """Its choices are the layouts made of placements that a neighbour has."""
-        tensor = value_type(value, self.overlaps)
+        choices = self._hinted(value, role, value.anatomy.factors) or self._candidates(
+            value_type(value, self.overlaps), neighbours, sums
+        )
+        return Stop(self.new_variable(len(choices)), choices, list(map(layout_text, choices)))
+
+    def _hinted(self, value: Value, role: str, factors: Factors) -> list[Layout]:
+        hint = parse_layout(self.chooser.hints.get(stop_key(value, role), ""), factors, self.router.mesh)
+        return [] if hint is None else [hint]
+
+    def _candidates(self, tensor: TensorType, neighbours: list[Stop], sums: bool) -> list[Layout]:
+        """The layouts made of placements that a neighbour has."""
         usual = layouts(tensor.factors, tensor.inner, tensor.summable, self.router.mesh)
         theirs = dict.fromkeys(layout for stop in neighbours for layout in stop.layouts)
         present = [{R, *placements} for placements in zip(*theirs)]
         candidates = {layout: None for layout in usual if all(map(set.__contains__, present, layout))} | theirs
         barred = {MAX} if sums and tensor.summable else {MAX, P}
-        choices = [layout for layout in candidates if _by_factor(layout) and barred.isdisjoint(layout)]
-        hint = parse_layout(self.chooser.hints.get(stop_key(value, role), ""), tensor.factors, self.router.mesh)
-        if hint is not None:
-            choices = [hint]
-        return Stop(self.new_variable(len(choices)), choices, list(map(layout_text, choices)))
+        return [layout for layout in candidates if _by_factor(layout) and barred.isdisjoint(layout)]
 
     def _keep(self, journey: Journey, value: Value, made: Stop, last: Stop, uses: list[Use]) -> Stop:
         kept = journey.stops["kept"] = self._stop(value, "kept", [made, last, *map(self._wanted, uses)], sums=False)
@@ -205,6 +225,51 @@ class Journeys:
             journey.seconds.append((kept.variable, is_stored * self._casts(sizes, value, source.dtype.itemsize)))
         return kept
 
+    def _reside(self, journey: Journey, value: Value, made: Stop, uses: list[Use]) -> Stop:
+        source, restriction = value.producer.source, self.chooser.restriction
+        assert source is not None
+        regathers = restriction.regathers(value.producer) if restriction else None
+        used = self._candidates(value_type(value, self.overlaps), [made, *map(self._wanted, uses)], sums=False)
+        stored = list(dict.fromkeys(made.layouts))
+        if restriction and regathers is False:
+            stored, used = ([own for own in side if restriction.is_gathered(own)] for side in (stored, used))
+        if (hint := self.chooser.hints.get(stop_key(value, "resident"))) is not None:
+            regathers = hint.startswith(AS_STORED)
+            used = self._hinted(value, "resident", value.anatomy.factors) or used
+        if regathers is False and (hint or source.dtype != value.spec.dtype):
+            stored = []
+        used = [] if regathers else used
+        texts = [AS_STORED + layout_text(layout) for layout in stored] + list(map(layout_text, used))
+        stop = journey.stops["resident"] = Stop(self.new_variable(len(texts)), stored + used, texts)
+        seconds = self.router.table(value_type(value, self.overlaps), made.layouts, stop.layouts) / self.passes
+        seconds[:, : len(stored)] = _same(made.layouts, stored)
+        journey.edges.append((made.variable, stop.variable, seconds))
+        sizes, is_stored = self.bytes(value, stop.layouts), np.arange(len(texts)) < len(stored)
+        journey.loads["resident"] = stop.variable, sizes * ~is_stored
+        if source.dtype != value.spec.dtype:
+            casts = len({use.operation.backward for use in uses}) - 1 / self.passes
+            journey.seconds.append(
+                (stop.variable, casts * is_stored * self._casts(sizes, value, source.dtype.itemsize))
+            )
+        return stop
+
+    def _accumulate(self, journey: Journey, value: Value, start: Stop, use: Use) -> Stop:
+        """`start` is in the terms of the end's view. So is the stop that is returned."""
+        end, restriction = use.operation, self.chooser.restriction
+        tensor = end_type(end, self.overlaps)
+        choices = list(dict.fromkeys([*self._candidates(tensor, [start, use.stop], sums=True), *use.stop.layouts]))
+        choices = restriction.accumulators(choices) if restriction else choices
+        choices = self._hinted(value, "accumulated", tensor.factors) or choices
+        stop = Stop(self.new_variable(len(choices)), choices, list(map(layout_text, choices)))
+        journey.stops["accumulated"] = stop
+        elements = np.array([math.prod(local_shape(tensor.factors, own, self.router.mesh)) for own in choices], float)
+        journey.loads["accumulated"] = stop.variable, elements * tensor.itemsize
+        streamed = elements * (2 * tensor.itemsize + value.spec.dtype.itemsize)
+        journey.seconds.append((stop.variable, np.array([self.chooser.costs.kernel(Stream(s)) for s in streamed])))
+        onward = self.router.table(replace(tensor, contiguous=True), choices, use.stop.layouts)
+        journey.edges.append((stop.variable, use.stop.variable, onward / self.passes))
+        return stop
+
     def _casts(self, sizes: Floats, value: Value, itemsize: int) -> Floats:
         """Seconds to cast shards of `sizes` bytes to or from elements of `itemsize`."""
         scale = 1 + itemsize / value.spec.dtype.itemsize
@@ -221,7 +286,11 @@ class Journeys:
     def _connect_end(self, journey: Journey, value: Value, start: Stop, use: Use) -> None:
         view = use.operation.operands[0].view
         sources = [view.layout_of_view(layout) for layout in start.layouts] if view else start.layouts
-        seconds = self.router.table(end_type(use.operation, self.overlaps), sources, use.stop.layouts)
+        end = use.stop
+        if accumulates := (self.passes > 1 and use.operation.is_weight_gradient and "accumulated" not in journey.stops):
+            end = self._accumulate(journey, value, Stop(start.variable, sources), use)
+        seconds = self.router.table(end_type(use.operation, self.overlaps), sources, end.layouts)
         if value.wire and value.wire != value.spec.dtype:
-            seconds = seconds + self._casts(self.bytes(value, start.layouts), value, value.wire.itemsize)[:, None]
-        journey.edges.append((start.variable, use.stop.variable, seconds))
+            casts = self._casts(self.bytes(value, start.layouts), value, value.wire.itemsize)[:, None]
+            seconds = seconds + casts * (seconds > 0 if accumulates else 1)
+        journey.edges.append((start.variable, end.variable, seconds))

@@ -33,7 +33,7 @@ class Pricing:
 class Hiding:
     """Judged on fully sharded data parallelism, so that it does not depend on the plan."""
 
-    def __init__(self, operations: list[Operation], costs: CostModel) -> None:
+    def __init__(self, operations: list[Operation], costs: CostModel, passes: int = 1) -> None:
         devices, axes = math.prod(costs.mesh_shape), tuple(range(len(costs.mesh_shape)))
         # A CPU rank computes and communicates on one core, so nothing is hidden.
         calls = {op.call: op for op in operations} if devices > 1 and costs.device_type != "cpu" else {}
@@ -57,6 +57,8 @@ class Hiding:
         self.first_share = max(LEAST_SHARE, 1 - PACKING * compute / traffic) if self.seconds else 1.0
         if self.first_share > 0.9:
             self.first_share = 1.0
+        if passes > 1:
+            self.seconds = 0.0  # how often that traffic recurs is for the solver to choose, so nothing is taken off
 
     def pricing(self, share: float) -> Pricing:
         overlaps = {key: Overlap(max(share, least), self._bundled) for key, least in self._least.items()}

@@ -59,6 +59,8 @@ def resolve_pins(
     pins: Mapping[str, Pin], graph: JointGraph, aliases: Mapping[str, str], axes: int, spread: Mapping[str, Pin]
 ) -> Ends:
     """`aliases` maps every name of a parameter to its first. A glob that matches a tensor is not tried on modules."""
+    if not pins:
+        return Ends(axes, inputs=_placed(spread, axes), spread_inputs=frozenset(spread))
     shapes = {(source.kind, source.name): source.node.meta["spec"].shape for source in graph.sources}
     targets: dict[str, dict[str, tuple[str, tuple[int, ...]]]] = {
         "parameters": {alias: (name, shapes["parameter", name]) for alias, name in aliases.items()},
@@ -79,9 +81,13 @@ def resolve_pins(
                 )
             resolved[kind][name] = tuple(old if new == FREE else new for old, new in zip(earlier, fitted))
             origins[kind, name] = glob
-    # An example that is already a DTensor says where the input will be, if it is on a mesh like this one.
-    resolved["inputs"] = {name: own for name, own in spread.items() if len(own) == axes} | resolved["inputs"]
+    resolved["inputs"] = _placed(spread, axes) | resolved["inputs"]
     return Ends(axes, spread_inputs=frozenset(spread), **resolved)
+
+
+def _placed(spread: Mapping[str, Pin], axes: int) -> dict[str, Pin]:
+    """An example that is already a DTensor says where the input will be, if it is on a mesh like this one."""
+    return {name: own for name, own in spread.items() if len(own) == axes}
 
 
 def _matches(

@@ -5,7 +5,7 @@ import numbers
 from dataclasses import dataclass, fields, replace
 
 from autosolve.errors import InputError
-from autosolve.layout.layouts import Sharding, worth_splitting
+from autosolve.layout.layouts import Layout, R, Sharding, Split, worth_splitting
 from autosolve.space.dataflow import Operation
 from autosolve.space.strategies import Cut, Option, Splitting
 
@@ -65,6 +65,8 @@ def with_degrees(recipe: Recipe, devices: int) -> Recipe:
             f"The recipe's {product} makes {math.prod(degrees.values())} devices, but the cluster has {devices}. "
             "Give degrees that divide it, and leave dp out to take the rest."
         )
+    if degrees["pp"] == 1 and (recipe.interleave or 1) > 1:
+        raise InputError(f"The recipe's interleave={recipe.interleave} needs a pipeline. Give pp, or leave it out.")
     return replace(recipe, **degrees)  # type: ignore[arg-type]
 
 
@@ -112,3 +114,15 @@ class RecipeRestriction:
 
     def regathers(self, operation: Operation) -> bool | None:
         return self.recipe.zero == 3 if operation.is_parameter and self.recipe.zero else None
+
+    def is_gathered(self, layout: Layout) -> bool:
+        """Whether a weight in this layout is whole over the replicas."""
+        return all(placement == R for name, placement in zip(self.names, layout) if name != "tp")
+
+    def accumulators(self, choices: list[Layout]) -> list[Layout]:
+        """Up to ZeRO-1 a replica adds up whole gradients, and from ZeRO-2 on it reduces them in every pass."""
+        if self.recipe.zero is None:
+            return choices
+        for axis in (axis for axis, name in enumerate(self.names) if name != "tp"):
+            choices = [own for own in choices if isinstance(own[axis], Split) == (self.recipe.zero > 1)] or choices
+        return choices

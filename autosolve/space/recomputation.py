@@ -52,7 +52,7 @@ def recompute(dataflow: Dataflow, modes: Mapping[str, str]) -> list[Operation]:
                 needed.add(value.producer)
                 pending += [operand for operand, _ in value.producer.operands]
         for original in sorted(needed, key=position.__getitem__):
-            copy = replace(original, backward=True, operands=rewired(original), recomputed=True)
+            copy = replace(original, backward=True, operands=rewired(original), recomputed=True, chunk=operation.chunk)
             copy.results = [value and replace(value, producer=copy) for value in original.results]
             again.update((old, new) for old, new in zip(original.results, copy.results) if old and new)
             result.append(copy)

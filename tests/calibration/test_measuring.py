@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import os
 from unittest import mock
 
 import pytest
@@ -129,3 +130,14 @@ def test_a_measured_time_replaces_its_estimate_and_corrects_its_siblings():
     half, whole = costs.operators(kernels, ["half", "whole"])
     assert half == 3e-3 and whole / half == pytest.approx(costs.kernel(kernels[1]) / costs.kernel(kernels[0]))
     assert costs.operators(kernels, ["a", "b"]) == list(map(costs.kernel, kernels))
+
+
+def calibrate_as_two_machines(file):
+    with mock.patch.dict(os.environ, GROUP_RANK=os.environ["RANK"]):
+        return calibrate(file)
+
+
+def test_ranks_on_two_machines_measure_the_network(ranks, tmp_path):
+    (status, result), _ = ranks(2).run(calibrate_as_two_machines, tmp_path / "cluster.toml")
+    assert status == 0 and Cluster.from_dict(result["cluster"]).default_mesh() == (2, 1)
+    assert "network_bandwidth" in result["changed"] and "link_bandwidth" not in result["changed"]

@@ -70,7 +70,7 @@ def test_recomputing_more_takes_longer_and_holds_less():
         ({"tp": 0}, "tp is 0"),
         ({"zero": 4}, "0 to 3"),
         ({"recompute": "most"}, "selective"),
-        ({"pp": 2}, "pipelines"),
+        ({"interleave": 2}, "needs a pipeline"),
     ],
 )
 def test_a_bad_recipe_is_explained(fields, message):

@@ -1,0 +1,149 @@
+"""Quick figures for parts of a model on a mesh, before any ILP.
+
+`least` is a lower bound, and prunes. `likely` only decides what is solved first and which cuts are tried; no figure in
+a plan comes from it.
+"""
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from autosolve.planner.options import Options
+from autosolve.planner.sites import Crew, Site
+from autosolve.solver.problem import Floats
+from autosolve.space.choices import anatomies_of
+from autosolve.space.dataflow import Value
+from autosolve.space.stages import Segments
+from autosolve.space.strategies import Splitting, stored_bytes
+
+TOO_LARGE = 10.0  # times as long, for what will hardly fit
+REDUCTIONS_A_BLOCK = 4  # of its activations under tensor parallelism, forward and backward
+
+
+class Sizes(NamedTuple):
+    """Bytes for each segment, or for stretches of them. Activations are those of the whole batch."""
+
+    stored: Floats
+    trained: Floats
+    computed: Floats  # the weights in the dtype of compute
+    saved: Floats
+    passed: Floats  # from each segment to the next
+
+
+class Duty(NamedTuple):
+    """What a replica has to do in a step."""
+
+    micro_batch: int
+    passes: float
+    in_flight: float
+    offload: str
+
+
+class Estimator:
+    def __init__(self, segments: Segments, batch: int, options: Options) -> None:
+        self.batch, self.options = batch, options
+        self.is_block = np.array([segment.block is not None for segment in segments.all])
+        kinds: dict[Hashable, int] = {}
+        self._splittings: list[Splitting] = []
+        runs = []
+        for operation, index in segments.index.items():
+            if operation.call and operation.rule:
+                if (key := (operation.call, anatomies_of(operation))) not in kinds:
+                    kinds[key] = len(kinds)
+                    self._splittings.append(Splitting(operation.call, operation.rule, key[1]))
+                runs.append((index, kinds[key]))
+        self._counts = np.zeros((len(segments.all), len(kinds)))
+        np.add.at(self._counts, tuple(np.array(runs, int).reshape(-1, 2).T), 1)
+        self.sizes = _sizes(segments)
+        self._seconds: dict[Hashable, Floats] = {}
+
+    def _compute(self, site: Site, samples: float, ways: float, exact: bool) -> Floats:
+        """Each segment on `samples` of the batch, spread evenly `ways` more ways."""
+        if (key := (site.devices, samples, ways, exact)) not in self._seconds:
+            seconds = []
+            for splitting in self._splittings:
+                sizes, share = dict(splitting.rule.sizes), 1.0
+                if cut := next((cut for cut, role in splitting.roles.items() if role == "batch"), None):
+                    if exact:
+                        sizes[cut.factor] = math.ceil(sizes[cut.factor] * samples / self.batch)
+                    else:
+                        share = samples / self.batch
+                kernel, costs = splitting.kernel(sizes), site.costs
+                busy = costs.device_seconds(kernel) * share / ways if kernel else 0.0
+                on_cpu = costs.device_type == "cpu"
+                launch = costs.launch_seconds * (kernel is not None)
+                seconds.append(busy + launch if on_cpu else max(busy, launch))
+            self._seconds[key] = self._counts @ np.array(seconds)
+        return self._seconds[key]
+
+    def least(self, site: Site, micro_batch: int) -> Floats:
+        """The seconds of each segment in a pass, if every operator were split evenly and nothing were sent."""
+        return self._compute(site, micro_batch, math.prod(site.costs.mesh_shape), exact=False)
+
+    def state(self, sizes: Sizes, offload: str) -> Floats:
+        """Weights, gradients and optimizer state, on all devices of a replica together."""
+        optimizer = self.options.optimizer
+        return (sizes.stored + (1 + optimizer.states) * sizes.trained if optimizer else sizes.stored) * (
+            offload == "none"
+        )
+
+    def likely(self, crew: Crew, site: Site, duty: Duty, starts: Floats, ends: Floats, laps: int = 1) -> Floats:
+        """Seconds a pass for the segments from each start to each end, if the stage holds `laps` such stretches."""
+
+        def total(values: Floats) -> Floats:
+            sums = np.concatenate(([0.0], np.cumsum(values)))
+            return laps * (sums[ends] - sums[starts])  # type: ignore[index]
+
+        sizes, mesh, recipe = Sizes(*map(total, self.sizes)), crew.mesh, crew.recipe
+        devices, share, costs = math.prod(mesh), duty.micro_batch / self.batch, site.costs
+        state = self.state(sizes, duty.offload) / devices
+        kept, least_kept = (duty.in_flight * share / devices * own for own in (sizes.saved, sizes.passed))
+        working = 2 * share / devices * self.sizes.saved.max()
+        best = np.full(np.shape(state), np.inf)
+        widths = {recipe.tp or 1} if recipe else {1, mesh[-1]}
+        for width in widths:
+            replicas, axes = devices // width, tuple(range(len(mesh) - (width > 1)))
+            if len(widths) > 1 and width == 1 and replicas > duty.micro_batch:
+                continue
+            ways = min(replicas, duty.micro_batch)
+            compute = total(self._compute(site, math.ceil(duty.micro_batch / ways), devices / ways, exact=True))
+            if width > 1:
+                passed = self.sizes.passed.max() * share / replicas
+                each = REDUCTIONS_A_BLOCK * costs.collective("all_reduce", (len(mesh) - 1,), passed)
+                compute = compute + each * total(self.is_block * 1.0)
+            typical = max(self.sizes.computed.max() / width / 4, 1.0)
+            per_byte = costs.collective("all_gather", axes, typical) / typical / width if replicas > 1 else 0.0
+            for is_resident in (True, False) if not recipe or recipe.zero is None else (recipe.zero < 3,):
+                held = state + is_resident * (sizes.computed + sizes.trained) / width * (
+                    replicas > 1 or duty.passes > 1
+                )
+                again = np.maximum(0, held + kept + working - site.memory) / np.maximum(kept - least_kept, 1.0)
+                seconds = compute * (1 + np.minimum(again, 1) / 3)
+                traffic = per_byte * ((2 - is_resident) * sizes.computed + sizes.trained)
+                exposed = np.maximum(traffic - 0.8 * seconds, 0.05 * traffic)
+                seconds = seconds + exposed / (duty.passes if is_resident else 1)
+                best = np.minimum(best, seconds * np.where(again > 1, TOO_LARGE, 1))
+        return np.where(state > site.memory, np.inf, best) / laps
+
+
+def _sizes(segments: Segments) -> Sizes:
+    def size(value: Value) -> int:
+        return stored_bytes(value.spec, value.spec.shape)
+
+    found = Sizes(*np.zeros((5, len(segments.all))))
+    trained = {operation.leader for operation in segments.index if operation.is_weight_gradient}
+    for value, uses in segments.uses.items():
+        maker, places = value.producer, [segments.index[use] for use in uses if use in segments.index]
+        if maker.is_parameter and maker.source and places:
+            stored = math.prod(value.spec.shape) * maker.source.dtype.itemsize
+            found.stored[min(places)] += stored
+            found.trained[min(places)] += stored * (maker in trained)
+            found.computed[min(places)] += size(value)
+        elif maker in segments.index and not maker.backward:
+            at = segments.index[maker]
+            is_view = maker.rule is not None and (maker.rule.aliases or value.index in maker.rule.tapes)
+            found.saved[at] += size(value) * (not is_view and any(use.backward for use in uses))
+            found.passed[at] += size(value) * any(place > at for place in places)
+    return found

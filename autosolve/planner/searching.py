@@ -1,0 +1,169 @@
+"""Finds the fastest arrangements: solves them in the order of their estimates, and skips those that cannot win."""
+
+import itertools
+import math
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from autosolve.errors import InfeasibleError, InputError
+from autosolve.planner import cuts
+from autosolve.planner.arrangements import SMALL, Arranger
+from autosolve.planner.fitting import Fitter
+from autosolve.planner.outcomes import Outcome
+from autosolve.planner.sites import Arrangement
+from autosolve.planner.staging import Stager
+from autosolve.planner.workbench import Workbench
+from autosolve.program.pipelines import loss_of
+from autosolve.report.progress import progress_line
+from autosolve.space.recipes import Recipe
+from costmodels.units import format_seconds
+
+MAX_PLANS = 8
+FEW_PLANS = 4  # nothing is pruned before there are this many to compare
+FEW_CUTS = 10  # on a small cluster, up to this many ways to cut are all tried
+PATIENCE = 5  # arrangements in a row that bring no gain, after which the search of a larger cluster ends
+GAIN = 0.005
+STAGES_IN_TIME = 20  # no stage's solve takes more than this part of the time limit
+
+
+class Prospect(NamedTuple):
+    likely: float
+    least: float
+    arrangement: Arrangement
+
+
+class Search:
+    def __init__(self, whole: Workbench, wanted: Recipe, axes: dict[str, int] | None) -> None:
+        self.whole, self.wanted, cluster = whole, wanted, whole.costs.cluster
+        self.stager = Stager(whole, whole.options.time_limit / STAGES_IN_TIME)
+        self.arranger = Arranger(cluster, self.stager.batch, len(self.stager.estimator.is_block), wanted, axes)
+        self.is_small = cluster.size <= SMALL
+        self.found: list[Outcome] = []
+        self.notes: list[str] = []
+        self._solved, self._left_out = 0, list[Prospect]()
+
+    def run(self) -> list[Outcome]:
+        """The fastest first."""
+        prospects = self._prospects((self.wanted.offload or "none",))
+        exact = [prospect for prospect in prospects if self._is_exact(prospect.arrangement)]
+        self._try(exact)
+        if not self.found:
+            self._try([prospect for prospect in prospects if prospect not in set(exact)])
+        if not self.found:
+            self.found.append(self._last_resort(prospects))
+        best = min(outcome.step_time for outcome in self.found)
+        if undecided := [prospect.least for prospect in self._left_out if prospect.least < best]:
+            self.notes.append(
+                f"The search solved the {self._solved} likeliest of {len(prospects)} arrangements. Bounds do not rule "
+                f"out {len(undecided)} of the others, and none of them can take under {format_seconds(min(undecided))}."
+            )
+        return sorted(self.found, key=lambda outcome: outcome.step_time)[:MAX_PLANS]
+
+    def is_whole(self, arrangement: Arrangement) -> bool:
+        """Whether all devices take the batch in one pass, as under `plan`."""
+        crew = arrangement.crews[0]
+        return crew.replicas == [self.arranger.everyone] and arrangement.micro_batch == self.stager.batch
+
+    def _prospects(self, offloads: tuple[str, ...]) -> list[Prospect]:
+        arrangements = self.arranger.all(offloads)
+        if not arrangements:
+            raise InputError(
+                f"No arrangement of the {self.whole.costs.cluster.size} devices matches {self.wanted}, for a batch of "
+                f"{self.stager.batch} and a model of {self.arranger.layers} layers. Leave some of its fields out."
+            )
+        whole = list(filter(self.is_whole, arrangements))
+        if whole and len(whole) < len(arrangements) and (obstacle := self._obstacle()):
+            self.notes.append(f"Pipelines, micro-batches and idle devices were not searched: {obstacle}")
+            arrangements = whole
+        with self.whole.timings.of("estimates"):
+            return sorted(map(self._prospect, arrangements), key=lambda prospect: prospect.likely)
+
+    def _obstacle(self) -> str | None:
+        if loss_of(self.whole.graph) is None:
+            return "they run through forward_backward, and the model returns no loss."
+        try:
+            self.stager.micro(1)
+        except InputError as error:
+            return str(error).partition(". ")[0] + "."
+        return None
+
+    def _is_exact(self, arrangement: Arrangement) -> bool:
+        """Micro-batches change a model with batch statistics, so they are for when nothing else fits."""
+        is_cut = arrangement.micro_batch < self.stager.batch
+        return not (is_cut and not self.wanted.micro_batch and self.stager.micro(1)[0].statistics)
+
+    def _prospect(self, arrangement: Arrangement) -> Prospect:
+        stager, crews, laps = self.stager, arrangement.crews, arrangement.interleave
+        count = stager.count(arrangement)
+        sites = [stager.sites.of_replicas(crew) for crew in crews]
+        least = {site: stager.estimator.least(site, arrangement.micro_batch) for own in sites for site in own}
+        speed = {site: 1 / max(seconds.sum(), 1e-30) for site, seconds in least.items()}
+        speeds = [sum(map(speed.__getitem__, own)) for own in sites]
+        # Each segment must run somewhere for each micro-batch, and one micro-batch must go through them all.
+        work = np.minimum.reduce([seconds * speed[site] for site, seconds in least.items()])
+        passes = stager.batch // arrangement.micro_batch
+        bound = max(passes * work.sum() / sum(speeds), np.minimum.reduce(list(least.values())).sum())
+        bounds = np.array([*cuts.proportional(work, speeds * laps), len(work)])
+        seconds = np.array(
+            [
+                stager.likely(
+                    arrangement, stage, bounds[stage : -1 : len(crews)], bounds[stage + 1 :: len(crews)]
+                ).sum()
+                for stage in range(len(crews))
+            ]
+        )
+        if len(crews) > 1:
+            passed = stager.estimator.sizes.passed.max() / count / len(crews[0].replicas[0])
+            seconds += laps * stager.sites.send(crews[0].ranks[0], crews[1].ranks[0], passed)
+        likely = count * seconds.max() + np.sort(seconds)[:-1].sum() / laps
+        return Prospect(float(likely), float(bound), arrangement)
+
+    def _try(self, prospects: list[Prospect]) -> None:
+        since_gain = 0
+        with progress_line() as show:
+            for number, prospect in enumerate(prospects):
+                best = min((outcome.step_time for outcome in self.found), default=math.inf)
+                if len(self.found) >= FEW_PLANS and prospect.least >= best:
+                    continue
+                is_late = time.monotonic() > self.stager.deadline and self._solved > 0
+                if is_late or (not self.is_small and since_gain >= PATIENCE * (1 if self.found else 2)):
+                    self._left_out += prospects[number:]
+                    return
+                so_far = f"best step {format_seconds(best)}" if self.found else "no plan yet"
+                show(f"Searching: {self._solved} of {len(prospects)} arrangements solved, {so_far}")
+                outcome = self.solve(prospect.arrangement)
+                self._solved += 1
+                self.found += [outcome] if outcome else []
+                since_gain = 0 if outcome and outcome.step_time < (1 - GAIN) * best else since_gain + 1
+
+    def solve(self, arrangement: Arrangement, insist: bool = False) -> Outcome | None:
+        stager = self.stager
+        if self.is_whole(arrangement):
+            (crew,) = arrangement.crews
+            site = stager.sites.of(crew.ranks, crew.mesh)
+            options = stager.sites.options_for(crew, site, arrangement.offload, 3 * stager.seconds_a_stage)
+            fitter = Fitter(self.whole.on(replace(options, pins=self.whole.options.pins)))
+            result = fitter.best() if insist else fitter.search()
+            return result and replace(Outcome.of(result), arrangement=arrangement)
+        every = list(itertools.islice(stager.every_cut(arrangement), FEW_CUTS + 1))
+        if insist or not self.is_small or len(every) > FEW_CUTS:
+            return stager.best(arrangement, insist)
+        outcomes = (stager.outcome(arrangement, starts)[0] for starts in every)
+        return min(filter(None, outcomes), key=lambda outcome: outcome.step_time, default=None)
+
+    def _last_resort(self, prospects: list[Prospect]) -> Outcome:
+        """The arrangement that spreads the model furthest either fits closely, or says how far off it is."""
+
+        def need(arrangement: Arrangement) -> tuple[int, int, int]:
+            spread = sum(len(crew.replicas[0]) for crew in arrangement.crews)
+            return -spread, arrangement.micro_batch * len(arrangement.crews), -len(arrangement.crews[0].mesh)
+
+        try:
+            outcome = self.solve(min((prospect.arrangement for prospect in prospects), key=need), insist=True)
+        except InfeasibleError as error:
+            raise InfeasibleError(f"None of the {self._solved} arrangements that were tried fits. {error}") from None
+        assert outcome is not None
+        return outcome

@@ -1,0 +1,220 @@
+"""Plans one arrangement of stages and micro-batches: cuts the model, solves each stage, and simulates them together."""
+
+import heapq
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from autosolve.errors import InfeasibleError, InputError
+from autosolve.planner import cuts
+from autosolve.planner.cuts import Starts
+from autosolve.planner.estimates import Duty, Estimator
+from autosolve.planner.fitting import Fitter
+from autosolve.planner.outcomes import Outcome, Pricer, SolvedStage
+from autosolve.planner.sites import Arrangement, Crew, Site, Sites
+from autosolve.planner.workbench import Part, Result, Workbench
+from autosolve.program.blueprint import Adaptation
+from autosolve.program.pipelines import Roster, Worker, outline_for_stages
+from autosolve.program.schedules import Turn, in_flight
+from autosolve.program.simulation import simulate_program
+from autosolve.solver.problem import Floats
+from autosolve.space.analysis import refine
+from autosolve.space.dataflow import Dataflow, Passes, Phase
+from autosolve.space.microbatches import MicroBatch, batch_size, micro_batch
+from autosolve.space.stages import Division, Segments
+
+MAX_CUTS = 3  # tried for one arrangement, each corrected by what the last one's stages really took
+WORTH_A_CUT = 0.01  # of the step time
+OVERFULL = 1.3  # a stage that does not fit counts as this much slower, and so gets less
+LEAST_SECONDS = 0.5  # of solving for a stage, when the time limit has run out
+
+
+class Stager:
+    """Keeps what arrangements share: the graph for each size of micro-batch, the tables, and the solved stages."""
+
+    def __init__(self, whole: Workbench, seconds_a_stage: float = math.inf) -> None:
+        self.whole, self.options, self.timings = whole, whole.options, whole.timings
+        self.sites, self.batch = Sites(whole.options), batch_size(whole.dataflow)
+        self.deadline, self.seconds_a_stage = time.monotonic() + self.options.time_limit, seconds_a_stage
+        with self.timings.of("analysis"):
+            self.estimator = Estimator(Segments(whole.dataflow), self.batch, self.options)
+        self._micro: dict[int, tuple[MicroBatch, Segments]] = {}
+        self._solved: dict[Hashable, list[tuple[float, Result | None]]] = defaultdict(list)
+
+    @cached_property
+    def _outline(self) -> Dataflow:
+        return outline_for_stages(self.whole.graph, replace(self.whole.ends, inputs={}, outputs={}))
+
+    def micro(self, size: int) -> tuple[MicroBatch, Segments]:
+        if size not in self._micro:
+            with self.timings.of("analysis"):
+                micro = micro_batch(self._outline, size)
+                self._micro[size] = micro, Segments(refine(micro.dataflow, self.options.precision))
+        return self._micro[size]
+
+    def count(self, arrangement: Arrangement) -> int:
+        return math.ceil(self.batch / arrangement.micro_batch)
+
+    def shares(self, crew: Crew, arrangement: Arrangement) -> tuple[int, ...]:
+        sites = self.sites.of_replicas(crew)
+        seconds = [self.estimator.least(site, arrangement.micro_batch).sum() for site in sites]
+        return _shares(seconds, self.count(arrangement))
+
+    def likely(self, arrangement: Arrangement, stage: int, starts: Floats, ends: Floats) -> Floats:
+        """The stage's seconds for each micro-batch of the step, by whichever replica takes longest."""
+        crews, count, laps = arrangement.crews, self.count(arrangement), arrangement.interleave
+        crew, later = crews[stage], len(crews) - stage
+        waiting = later if laps == 1 else (2 * later - 1 + (laps - 1) * len(crews)) / laps
+        duties = set(zip(self.sites.of_replicas(crew), self.shares(crew, arrangement)))
+        seconds = []
+        for site, passes in duties:
+            duty = Duty(arrangement.micro_batch, max(passes, 1), min(waiting, passes), arrangement.offload)
+            seconds.append(self.estimator.likely(crew, site, duty, starts, ends, laps) * max(passes, 1) / count)
+        return np.maximum.reduce(seconds)
+
+    def best(self, arrangement: Arrangement, insist: bool = False) -> Outcome | None:
+        """If nothing fits, `insist` raises the error that says by how much."""
+        stages, count, laps = len(arrangement.crews), self.count(arrangement), arrangement.interleave
+        segments = self.micro(arrangement.micro_batch)[1].all
+        if len(segments) < stages * laps:
+            raise InputError(
+                f"{stages} stages of {laps} chunks each need {stages * laps} layers, but the model can be cut into "
+                f"only {len(segments)}. Lower pp or interleave."
+            )
+        if self.options.even_stages and (starts := cuts.even(self.estimator.is_block.tolist(), stages * laps)):
+            return self.outcome(arrangement, starts, insist)[0]
+        bounds = np.arange(len(segments) + 1)
+        tables = [self.likely(arrangement, stage, bounds[:, None], bounds[None, :]) for stage in range(stages)]
+        tried: dict[Starts, Outcome | None] = {}
+        while len(tried) < MAX_CUTS and (starts := cuts.balanced(tables, laps, count)) and starts not in tried:
+            hoped = [cuts.pipeline_seconds(tables, own, laps, count) for own, found in tried.items() if found]
+            if hoped and cuts.pipeline_seconds(tables, starts, laps, count) > (1 - WORTH_A_CUT) * min(hoped):
+                break
+            tried[starts], seconds = self.outcome(arrangement, starts)
+            spans = list(itertools.pairwise([*starts, len(segments)]))
+            for stage, took in seconds.items():
+                expected = sum(tables[stage][span] for span in spans[stage::stages])
+                tables[stage] = tables[stage] * (OVERFULL if took is None else took / count / max(expected, 1e-30))
+            if tried[starts] is None and not insist and len(tried) > 1:
+                break
+        found = min(filter(None, tried.values()), key=lambda outcome: outcome.step_time, default=None)
+        if found or not insist:
+            return found
+        work = self.estimator.state(self.estimator.sizes, "none") + 1
+        starts = cuts.proportional(work, [len(crew.replicas[0]) for crew in arrangement.crews] * laps)
+        return self.outcome(arrangement, starts, insist)[0]
+
+    def every_cut(self, arrangement: Arrangement) -> Iterator[Starts]:
+        segments, chunks = len(self.estimator.is_block), len(arrangement.crews) * arrangement.interleave
+        return ((0, *rest) for rest in itertools.combinations(range(1, segments), chunks - 1))
+
+    def outcome(
+        self, arrangement: Arrangement, starts: Starts, insist: bool = False
+    ) -> tuple[Outcome | None, dict[int, float | None]]:
+        """Also the seconds that each stage works in a step. They end at the first stage that does not fit."""
+        micro, segments = self.micro(arrangement.micro_batch)
+        crews, laps = arrangement.crews, arrangement.interleave
+        with self.timings.of("analysis"):
+            division = Division(segments, starts, len(crews))
+            dataflows = [division.dataflow(stage) for stage in range(len(crews))]
+        shares = [self.shares(crew, arrangement) for crew in crews]
+        roster = Roster(shares, laps, self.count(arrangement), bool(self.whole.graph.gradients))
+        stages: list[SolvedStage] = []
+        for index, (crew, dataflow) in enumerate(zip(crews, dataflows)):
+            _tie(dataflow, crew, stages, list(zip(crews, dataflows)))
+            turns = [roster.turns[Worker(index, replica)] for replica in range(len(crew.replicas))]
+            try:
+                stage = self._stage(arrangement, index, dataflow, turns, insist)
+            except InfeasibleError as error:
+                raise InfeasibleError(f"In pipeline stage {index}: {error}" if len(crews) > 1 else str(error)) from None
+            if stage is None:
+                return None, {index: None}
+            stages.append(replace(stage, shares=shares[index]))
+        with self.timings.of("program"):
+            outcome = Pricer(self.sites, stages, division).outcome(arrangement, roster)
+        seconds: dict[int, float | None] = {
+            index: max(own.step_time for own in stage.simulations) for index, stage in enumerate(stages)
+        }
+        return replace(outcome, statistics=tuple(dict.fromkeys(micro.statistics))), seconds
+
+    def _stage(
+        self, arrangement: Arrangement, index: int, dataflow: Dataflow, turns: list[list[Turn]], insist: bool
+    ) -> SolvedStage | None:
+        """Solved for the replica with the least memory, and priced for each."""
+        crews, crew = arrangement.crews, arrangement.crews[index]
+        sites = self.sites.of_replicas(crew)
+        waiting = max(map(in_flight, turns))
+        fullest = max(turns, key=in_flight)
+        link = self.sites.send(crew.ranks[0], crews[index - 1].ranks[0], 2**26) / 2**26 if len(crews) > 1 else 0.0
+        passes = Passes(
+            max(len({turn.micro_batch for turn in own}) for own in turns), waiting / arrangement.interleave, link
+        )
+        site = min(sites, key=lambda site: site.memory)
+        shape = tuple((op.group, op.pin, op.chunk // len(crews)) for op in dataflow.operations)
+        key = site, crew.axes, crew.recipe, arrangement.micro_batch, arrangement.offload, passes.times, shape
+        for solved_for, result in self._solved[key]:
+            if result is None and solved_for <= waiting and not insist:
+                return None
+            if result and (stage := self._priced(SolvedStage(crew, dataflow, result), sites, turns)):
+                # A twin that had to save more memory may be slower than need be, but it is then the slower stage.
+                return stage
+        seconds = max(LEAST_SECONDS, min(self.seconds_a_stage, self.deadline - time.monotonic()))
+        options = self.sites.options_for(crew, site, arrangement.offload, seconds)
+        fitter = Fitter(self.whole.part(options, Part(dataflow, passes, fullest, site.router, site.choosers)))
+        result = fitter.best() if insist else fitter.search()
+        self._solved[key].append((waiting, result))
+        return result and self._priced(SolvedStage(crew, dataflow, result), sites, turns, insist)
+
+    def _priced(
+        self, stage: SolvedStage, sites: list[Site], turns: list[list[Turn]], insist: bool = False
+    ) -> SolvedStage | None:
+        """With each replica's simulation, if all fit."""
+        bench = stage.bench
+        shift = stage.dataflow.operations[0].chunk - bench.dataflow.operations[0].chunk
+        programs = {site: stage.program for site in sites if site.costs is bench.costs}
+        simulations = []
+        with self.timings.of("program"):
+            for site, own in zip(sites, turns):
+                if site not in programs:
+                    blueprint = SolvedStage(stage.crew, bench.dataflow, stage.result).blueprint()
+                    adaptation = Adaptation(blueprint, bench.dataflow, site.router)
+                    programs[site] = adaptation.program(adaptation.choose())
+                theirs = [Turn(micro, Phase(phase.chunk - shift, phase.backward)) for micro, phase in own]
+                found = simulate_program(programs[site], site.costs, self.options.optimizer, theirs)
+                if found.peak_memory > site.memory and not insist:
+                    return None
+                visits = {
+                    visit._replace(phase=Phase(visit.phase.chunk + shift, visit.phase.backward)): seconds
+                    for visit, seconds in found.visits.items()
+                }
+                simulations.append(replace(found, visits=visits))
+        return replace(stage, simulations=simulations)
+
+
+def _shares(seconds: Sequence[float], count: int) -> tuple[int, ...]:
+    """Each micro-batch goes to the replica that would have finished it first."""
+    shares, due = [0] * len(seconds), [(own, replica) for replica, own in enumerate(seconds)]
+    heapq.heapify(due)
+    for _ in range(count if len(seconds) > 1 else 0):
+        replica = due[0][1]
+        shares[replica] += 1
+        heapq.heapreplace(due, ((shares[replica] + 1) * seconds[replica], replica))
+    return tuple(shares) if len(seconds) > 1 else (count,)
+
+
+def _tie(dataflow: Dataflow, crew: Crew, earlier: list[SolvedStage], every: list[tuple[Crew, Dataflow]]) -> None:
+    """Stages that hold the same parameter hold the same shards of it, so that a checkpoint has each shard once."""
+    own = {operation.label: operation for operation in dataflow.operations if operation.is_parameter}
+    for other, theirs in every if len(every) > 1 else ():
+        if other.mesh != crew.mesh:
+            for name in own.keys() & {operation.label for operation in theirs.operations if operation.is_parameter}:
+                own[name].pin = (None,) * len(crew.mesh)
+    for stage in (stage for stage in earlier if stage.crew.mesh == crew.mesh):
+        for name in own.keys() & stage.parameters.keys():
+            own[name].pin = stage.parameters[name]

@@ -1,0 +1,147 @@
+"""One rank's course through a step in micro-batches: its programs, its turns and its messages."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from autosolve.capture import JointGraph, Source
+from autosolve.errors import InputError
+from autosolve.layout.layouts import Sharding
+from autosolve.layout.routes import Router
+from autosolve.program.blueprint import Adaptation
+from autosolve.program.pipelines import ANY_AXES, Roster, Worker, loss_of, no_loss, outline_for_stages
+from autosolve.program.schedules import Turn, in_flight
+from autosolve.program.simulation import Visit, instructions_of, visits_of
+from autosolve.runtime.crews import Post
+from autosolve.runtime.executable import Action, Executable
+from autosolve.runtime.messages import Channel, Side
+from autosolve.runtime.world import gather, together
+from autosolve.space.analysis import refine
+from autosolve.space.dataflow import Dataflow, Operation, Phase
+from autosolve.space.lowering import Ends
+from autosolve.space.microbatches import batch_size, micro_batch, statistics_warning
+from autosolve.space.stages import Division, Message, Segments
+
+
+class Work(NamedTuple):
+    turn: Turn
+    lap: "Lap"
+    actions: list[Action]
+    entries: list[Operation]
+    exits: list[Operation]
+
+
+class Mail(NamedTuple):
+    micro_batch: int
+    key: str
+    channel: Channel
+    is_outgoing: bool
+
+
+class Lap:
+    """What all micro-batches of one size share. Collective."""
+
+    def __init__(self, outline: Dataflow, size: int, post: Post, router: Router | None) -> None:
+        pipeline, self.size, self.post = post.pipeline, size, post
+        with together("making the program"):
+            self.micro = micro_batch(outline, size)
+            segments = Segments(refine(self.micro.dataflow, pipeline.precision))
+            self.division = Division(segments, segments.starts_of(pipeline.cuts), len(pipeline.stages))
+            adaptation = self._adapt(post.worker.stage, router) if post.worker and router else None
+            own = adaptation.choose() if adaptation and post.leads else None
+        picks = gather(own)[post.ranks_of(post.worker)[0] if post.worker else 0]
+        self.executable = None
+        shardings = {}
+        if adaptation and picks is not None:
+            self.executable = Executable(adaptation.program(picks), post.replica)
+            shardings = {op.key: end.sharding for op, end in self.executable.program.ends.items() if not op.source}
+        self._shardings: list[dict[str, Sharding]] = gather(shardings if post.leads else {})
+        self._channels: dict[tuple[str, Worker, Worker], Channel] = {}
+        self._visits: dict[Visit, tuple[list[Action], list[Operation], list[Operation]]] = {}
+
+    def _adapt(self, stage: int, router: Router) -> Adaptation:
+        blueprint, dataflow = self.post.pipeline.stages[stage].blueprint, self.division.dataflow(stage)
+        used = {value.producer for operation in dataflow.operations for value, _ in operation.operands}
+        for operation in (operation for operation in dataflow.operations if operation.is_parameter):
+            if operation in used and operation.label not in blueprint.parameters:
+                raise InputError(
+                    f'This call uses "{operation.label}" in pipeline stage {stage}, which does not hold it. Call the '
+                    "model as it was planned, or plan for this call."
+                )
+            operation.pin = blueprint.parameters.get(operation.label)
+        operations = [op for op in dataflow.operations if op in used or not op.is_parameter]
+        return Adaptation(blueprint, replace(dataflow, operations=operations), router)
+
+    def work(self, turn: Turn, visit: Visit) -> Work:
+        assert self.executable is not None
+        if visit not in self._visits:
+            program = self.executable.program
+            instructions = instructions_of(program, [visit])[visit]
+            written = {register for one in instructions for register in one.outputs}
+            ends = [op for op in program.ends if Phase(op.chunk, op.backward) == visit.phase]
+            entries = [op for op in ends if op.kind in ("source", "receive")]
+            exits = [op for op in ends if op not in entries and program.ends[op].register in written]
+            self._visits[visit] = [self.executable.actions[one] for one in instructions], entries, exits
+        return Work(turn, self, *self._visits[visit])
+
+    def channel(self, message: Message, sender: Worker, receiver: Worker) -> Channel:
+        def side(worker: Worker, kind: str) -> Side:
+            ranks, mesh = post.ranks_of(worker), post.pipeline.stages[worker.stage].blueprint.mesh
+            return Side(ranks, mesh, self._shardings[ranks[0]][f"{kind} {message.key}"])
+
+        post = self.post
+        if (key := (message.key, sender, receiver)) not in self._channels:
+            sides = side(sender, "send"), side(receiver, "receive")
+            lane = post.lanes[message.sent.backward]
+            self._channels[key] = Channel(message.value.spec, *sides, post.everyone.rank, lane)
+        return self._channels[key]
+
+
+class Course:
+    """Collective. A batch that the planned micro-batch does not divide ends with a smaller one."""
+
+    def __init__(self, graph: JointGraph, post: Post, router: Router | None) -> None:
+        pipeline, first = post.pipeline, post.pipeline.stages[0].blueprint
+        self.graph, self.post, self.loss = graph, post, loss_of(graph)
+        if self.loss is None:
+            raise no_loss()
+        pins = Ends(ANY_AXES, pipeline.parameter_pins, modules=first.module_pins)
+        self.outline = outline_for_stages(graph, pins)
+        batch = batch_size(self.outline)
+        sizes = [min(pipeline.micro_batch, batch - start) for start in range(0, batch, pipeline.micro_batch)]
+        self.laps = {size: Lap(self.outline, size, post, router) for size in dict.fromkeys(sizes)}
+        if statistics := [module for lap in self.laps.values() for module in lap.micro.statistics]:
+            warnings.warn(statistics_warning(statistics), stacklevel=2)
+        self.is_random = any(operation.call and operation.call.random for operation in self.outline.operations)
+        shares = [stage.shares for stage in pipeline.stages]
+        roster = Roster(shares, pipeline.interleave, len(sizes), bool(graph.gradients))
+        turns = roster.turns.get(post.worker, []) if post.worker else []
+        self.in_flight = in_flight(turns)
+        self.events = self._events(roster, turns, [self.laps[size] for size in sizes])
+        self.last_phase = turns and max((turn.phase for turn in turns), key=lambda phase: phase.order)
+        self.updates: Mapping[Source, Operation] = {
+            op.source: op for op in self.outline.operations if op.kind == "update" and op.source
+        }
+
+    def _events(self, roster: Roster, turns: list[Turn], laps: list[Lap]) -> list[Work | Mail]:
+        """A receiver posts for a message at the same place of the common order as its sender."""
+        visits: dict[Turn, Visit] = {}
+        outgoing: dict[tuple[Lap, Phase], list[Message]] = defaultdict(list)
+        for lap in self.laps.values():
+            if own := [turn for turn in turns if laps[turn.micro_batch] is lap]:
+                visits.update(zip(own, visits_of(own)))
+            for message in lap.division.messages:
+                outgoing[lap, message.sent].append(message)
+        events: list[Work | Mail] = []
+        for turn in roster.order:
+            lap, sender = laps[turn.micro_batch], roster.worker(*turn)
+            if turn in visits:
+                events.append(lap.work(turn, visits[turn]))
+            for message in outgoing[lap, turn.phase]:
+                receiver = roster.worker(turn.micro_batch, message.received)
+                if self.post.worker in (sender, receiver):
+                    channel = lap.channel(message, sender, receiver)
+                    events.append(Mail(turn.micro_batch, message.key, channel, turn in visits))
+        return events

@@ -1,0 +1,84 @@
+"""A rank's place in a pipeline, and the process groups that it needs there."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autosolve.program.pipelines import Pipeline, StageBlueprint, Worker
+from autosolve.runtime import world
+from autosolve.runtime.world import World, subgroup, submesh
+
+
+class Post:
+    """Collective: all ranks make all groups, the idle ones too."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline, self.everyone = pipeline, world.join({"ranks": pipeline.cluster.size})
+        rank, device = self.everyone.rank, self.everyone.device
+        self.worker: Worker | None = None
+        self.stage = self.replica = self.everyone  # the meshes of this rank's parameters, and of its program
+        for index, stage in enumerate(pipeline.stages):
+            mesh, groups = submesh(stage.ranks, stage.axes), _groups_within(stage)
+            if index == 0:  # for an idle rank
+                self.stage = replace(self.everyone, mesh=mesh, coordinate=(0,) * mesh.ndim, shape=tuple(mesh.shape))
+            if rank in stage.ranks:
+                replica, place = divmod(stage.ranks.index(rank), len(stage.ranks_of(0)))
+                self.worker, inner = Worker(index, replica), stage.blueprint.mesh
+                at = coordinate_of(stage.ranks.index(rank), tuple(mesh.shape))
+                self.stage = World(mesh, device, rank, self.everyone.size, at, tuple(mesh.shape))
+                self.replica = replace(self.stage, coordinate=coordinate_of(place, inner), shape=inner, groups=groups)
+        self._copies = {stages: self._copies_group(stages) for stages in dict.fromkeys(pipeline.holders.values())}
+        # Each direction has its own group, so that on NCCL no gradient queues behind an activation.
+        everyone = [list(range(self.everyone.size))]
+        self.lanes = [subgroup(everyone, lane) for lane in ("forward", "backward") if len(pipeline.stages) > 1]
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the first rank of a worker."""
+        return self.worker is not None and not any(self.replica.coordinate)
+
+    def ranks_of(self, worker: Worker) -> tuple[int, ...]:
+        return self.pipeline.stages[worker.stage].ranks_of(worker.replica)
+
+    def _copies_group(self, stages: tuple[int, ...]) -> tuple[dist.ProcessGroup | None, bool]:
+        """The ranks with a copy of the same shard, and whether this one's gradient counts in their sum."""
+        holders = [self.pipeline.stages[index] for index in stages]
+        workers = [stage.ranks_of(replica) for stage in holders for replica in range(len(stage.shares))]
+        if len(workers) == 1:
+            return None, True
+        if len({stage.blueprint.mesh for stage in holders}) == 1:
+            return subgroup(list(zip(*workers))), True
+        # On meshes that differ the parameter is replicated, and so is each worker's part of its gradient.
+        return subgroup([list(itertools.chain(*workers))]), self.leads
+
+    def join_copies(self, gradients: dict[str, Tensor]) -> None:
+        """Adds up, in place, the gradients of the workers that hold the same parameter. Collective."""
+        works = []
+        for name, stages in self.pipeline.holders.items():
+            group, counts = self._copies[stages]
+            if name in gradients and group is not None and gradients[name].numel():
+                gradient = gradients[name] if counts else gradients[name].zero_()
+                real = torch.view_as_real(gradient) if gradient.is_complex() else gradient
+                works.append(dist.all_reduce(real, group=group, async_op=True))
+        for work in works:
+            work.wait()
+
+
+def coordinate_of(place: int, mesh: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(place, mesh)))
+
+
+def _groups_within(stage: StageBlueprint) -> dict[tuple[int, ...], dist.ProcessGroup]:
+    """A group for every set of a replica's axes. They cannot be made when first used, since other stages must join."""
+    mesh, groups = stage.blueprint.mesh, {}
+    ranks = np.array(stage.ranks).reshape(-1, *mesh)
+    wide = [axis for axis, size in enumerate(mesh) if size > 1]
+    for axes in (axes for count in range(len(wide)) for axes in itertools.combinations(wide, count + 1)):
+        rows = np.moveaxis(ranks, [axis + 1 for axis in axes], range(-len(axes), 0))
+        groups[axes] = subgroup(rows.reshape(-1, math.prod(mesh[axis] for axis in axes)).tolist())
+    return groups

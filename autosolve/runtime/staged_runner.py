@@ -1,0 +1,135 @@
+"""Stands in for the forward of a model that runs in micro-batches, and runs its steps."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autosolve.capture import JointGraph
+from autosolve.errors import InputError
+from autosolve.program.blueprint import router_for
+from autosolve.program.pipelines import Pipeline
+from autosolve.runtime.agreement import check_same_computation, check_same_inputs
+from autosolve.runtime.bridge import as_captured
+from autosolve.runtime.courses import Course
+from autosolve.runtime.crews import Post
+from autosolve.runtime.runner import BaseRunner, Places
+from autosolve.runtime.shards import as_dtensor, whole_of
+from autosolve.runtime.slots import Slot, slots_of
+from autosolve.runtime.staged_step import StagedStep
+from autosolve.runtime.weights import Layouts
+from autosolve.runtime.whole import whole_parameters
+from autosolve.runtime.world import any_rank
+from autosolve.space.lowering import Ends, lower
+from autosolve.space.pins import to_placements
+from autosolve.torch_internals import dtensor_like, has_hooks, local_of
+
+
+def layouts_of(post: Post) -> Layouts:
+    """Of the parameters that this rank holds."""
+    if post.worker is None:
+        return {}
+    stage = post.pipeline.stages[post.worker.stage]
+    return {name: to_placements(stage.widened(own)) for name, own in stage.blueprint.parameters.items()}
+
+
+class StagedRunner(BaseRunner[Course]):
+    """Other stages' parameters are `None` in the model. Capture needs them all, and gets meta tensors for those."""
+
+    def __init__(self, model: nn.Module, post: Post, plan: Any) -> None:
+        pipeline: Pipeline = post.pipeline
+        super().__init__(model, post.everyone, pipeline.precision, layouts_of(post), plan)
+        self.post, self._router = post, None
+        if post.worker:
+            self._router = router_for(pipeline.stages[post.worker.stage].blueprint, post.ranks_of(post.worker))
+            self.repeated = {name for name in self.layouts if pipeline.holders[name][0] != post.worker.stage}
+        self._slots = [slot for slot in slots_of(model) if slot.is_parameter]
+        self._absent = [slot for slot in self._slots if slot.name not in self.layouts]
+        self._outside: dict[Slot, Tensor | None] = dict.fromkeys(self._absent)
+        if post.worker is None:
+            self._keep_an_empty_parameter()
+        self._hide()
+
+    def _keep_an_empty_parameter(self) -> None:
+        """Stock optimizers refuse a model without parameters, so an idle rank has one, of which it holds no part."""
+        first = self.post.pipeline.stages[0]
+        held = [slot for slot in self._absent if slot.name in first.blueprint.parameters]
+        for slot in sorted(held, key=lambda slot: not slot.tensor.requires_grad)[:1]:
+            placements = to_placements(first.widened(first.blueprint.parameters[slot.name]))
+            nothing = torch.empty(0, dtype=slot.tensor.dtype, device=self.world.device)
+            self._outside[slot] = slot.like_original(
+                as_dtensor(nothing, self.post.stage.mesh, placements, slot.tensor.shape)
+            )
+
+    def _hide(self) -> None:
+        for slot, tensor in self._outside.items():
+            slot.put(tensor)
+
+    @contextlib.contextmanager
+    def _complete(self) -> Iterator[None]:
+        """Only a parameter's own stage sees it frozen or unfrozen, and tells the others."""
+        trained = any_rank([slot not in self._outside and slot.get().requires_grad for slot in self._slots])
+        for slot, is_trained in zip(self._slots, trained):
+            if slot in self._outside:
+                slot.put(slot.tensor.requires_grad_(is_trained))
+            else:
+                slot.get().requires_grad_(is_trained)
+        try:
+            yield
+        finally:
+            self._hide()
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        pipeline = self.post.pipeline
+        owners = {name: pipeline.stages[stages[0]].ranks[0] for name, stages in pipeline.holders.items()}
+        with self._complete(), whole_parameters(self.model, owners, self.world.device):
+            yield
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        way = "a pipeline" if len(self.post.pipeline.stages) > 1 else "micro-batches"
+        raise InputError(
+            f"This model's plan has {way}, in which forward and backward take turns, so it cannot be called. Use "
+            "loss = autosolve.forward_backward(model, args, kwargs); under torch.no_grad() that gives just the loss. "
+            "For other outputs, call the model inside `with autosolve.gathered(model):`."
+        )
+
+    def forward_backward(self, args: tuple[Any, ...], kwargs: dict[str, Any], scale: float | Tensor) -> Tensor:
+        with self._complete():
+            course, tensors, places = self.prepare(args, kwargs)
+        with as_captured(self.world.device):
+            step = StagedStep(course, tensors, scale)
+            loss, updates = step.run()
+            for source, value in updates.items():
+                if source not in course.graph.rebound:
+                    tensors[source.kind, source.name].copy_(value)
+            self.rebind({id(tensors[s.kind, s.name]): updates[s] for s in course.graph.rebound & set(updates)}, places)
+            while step.gradients:
+                name, local = step.gradients.popitem()
+                _add_gradient(tensors["parameter", name], local)
+        return loss
+
+    def _admit(self, name: str, tensor: Tensor) -> Tensor:
+        """Any stage may need any sample."""
+        return whole_of(tensor).requires_grad_(tensor.requires_grad) if isinstance(tensor, DTensor) else tensor
+
+    def _is_in_place(self, name: str, parameter: Tensor) -> bool:
+        is_elsewhere = name not in self.layouts and name in self.post.pipeline.holders and parameter.is_meta
+        return is_elsewhere or super()._is_in_place(name, parameter)
+
+    def _compile(self, graph: JointGraph, inputs: dict[str, Tensor], places: Places) -> Course:
+        check_same_inputs(inputs)
+        check_same_computation(lower(graph, Ends(1)), self._unregistered(graph, places))
+        return Course(graph, self.post, self._router)
+
+
+def _add_gradient(parameter: Tensor, local: Tensor) -> None:
+    if has_hooks(parameter):
+        torch.autograd.backward(parameter, dtensor_like(parameter, local))
+    elif parameter.grad is None:
+        parameter.grad = dtensor_like(parameter, local)
+    else:
+        local_of(parameter.grad).add_(local)

@@ -1,0 +1,164 @@
+"""One step in micro-batches on one rank. It runs outside autograd, and hands over the gradients at its end."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autosolve.capture import Source
+from autosolve.program.instructions import SEED
+from autosolve.runtime.courses import Course, Lap, Mail, Work
+from autosolve.runtime.executable import run
+from autosolve.runtime.operators import with_seed
+from autosolve.runtime.shards import region_of
+from autosolve.runtime.world import draw_seed
+from autosolve.space.dataflow import Operation, Value
+from autosolve.space.microbatches import stretch_of
+from autosolve.space.pins import to_placements
+from autosolve.torch_internals import local_of
+
+
+class StagedStep:
+    def __init__(self, course: Course, tensors: Mapping[tuple[str, str], Tensor], scale: float | Tensor) -> None:
+        self.course, self.post, self.tensors, self.scale = course, course.post, tensors, scale
+        self.device = course.post.everyone.device
+        self.seed = draw_seed() if course.is_random else 0
+        self.gradients: dict[str, Tensor] = {}
+        self._results: dict[str, Tensor] = {}  # the loss and the new buffers, by their end's key
+        self._whole: dict[Value, Tensor] = {}
+        self._files: dict[int, list[Any]] = {}  # each micro-batch's registers
+        self._outbox: dict[str, Tensor] = {}
+        self._inbox: dict[tuple[int, str], Callable[[], Tensor]] = {}
+        self._leaving: deque[list[tuple[dist.Work | None, Tensor]]] = deque([[]])
+
+    def run(self) -> tuple[Tensor, dict[Source, Tensor]]:
+        """The loss, and the buffers' new values. Collective."""
+        course = self.course
+        try:
+            for lap in (lap for lap in course.laps.values() if lap.executable):
+                self._prologue(lap)
+            for event in course.events:
+                self._work(event) if isinstance(event, Work) else self._mail(event)
+            self._await_sends(0)
+        finally:
+            for lap in course.laps.values():
+                if lap.executable:
+                    lap.executable.between_passes.clear()
+        self._join_gradients()
+        (loss,) = (op for op in course.outline.operations if op.kind == "output")
+        return self._joined(loss), {source: self._joined(end) for source, end in course.updates.items()}
+
+    def _tensor(self, source: Source) -> Tensor:
+        if source.constant is None:
+            return self.tensors[source.kind, source.name]
+        constant: Tensor = source.node.meta.get("value", source.constant)
+        return constant
+
+    def _prologue(self, lap: Lap) -> None:
+        for operation in lap.micro.prologue:
+            if operation.source:
+                results = [self._tensor(operation.source).to(self.device, operation.tensor.spec.dtype)]
+            elif call := operation.call:
+                function, operands = call.bind(self.device), [self._whole[value] for value, _ in operation.operands]
+                if call.random:
+                    made = with_seed(function, operation.key, (), (), self.device)(*operands, self.seed)
+                else:
+                    made = function(*operands)
+                results = made if call.returns_many else [made]
+            else:
+                results = [self._whole[operation.operands[0].value]]
+            self._whole.update((value, result) for value, result in zip(operation.results, results) if value)
+        fed = {feed.value for own in self.course.laps.values() for feed in own.micro.feeds.values()}
+        self._whole = {value: tensor for value, tensor in self._whole.items() if value in fed}
+
+    def _work(self, work: Work) -> None:
+        (micro_batch, phase), executable = work.turn, work.lap.executable
+        assert executable is not None
+        program = executable.program
+        if micro_batch not in self._files:
+            self._files[micro_batch] = [None] * len(program.registers)
+            self._files[micro_batch][SEED] = self.seed, micro_batch
+        registers = self._files[micro_batch]
+        for entry in work.entries:
+            registers[program.ends[entry].register] = self._entering(entry, work)
+        run(work.actions, registers)
+        for end in work.exits:
+            register = program.ends[end].register
+            self._leave(end, registers[register], end.key in work.lap.micro.summed)
+            registers[register] = None
+        if phase == self.course.last_phase:
+            del self._files[micro_batch]
+        # The receiver has posted for these long since, unless it is far behind.
+        self._await_sends(self.course.in_flight + 1)
+        self._leaving.append([])
+
+    def _entering(self, entry: Operation, work: Work) -> Tensor:
+        source, micro_batch, lap = entry.source, work.turn.micro_batch, work.lap
+        if source is None:
+            return self._inbox.pop((micro_batch, entry.label))()
+        if source.kind == "parameter":
+            return local_of(self._tensor(source))
+        if source.kind == "tangent":
+            return torch.as_tensor(self.scale, dtype=source.dtype, device=self.device).reshape(entry.tensor.spec.shape)
+        if source.kind != "input":
+            return self._tensor(source).to(self.device)
+        feed, world = lap.micro.feeds[entry.label], self.post.replica
+        origin = feed.value.producer.source
+        whole = self._tensor(origin) if origin else self._whole[feed.value]
+        tensor = stretch_of(whole, feed, micro_batch * self.post.pipeline.micro_batch, lap.size)
+        assert lap.executable is not None
+        placements = to_placements(lap.executable.program.ends[entry].sharding)
+        return tensor[region_of(tensor.shape, placements, world.shape, world.coordinate)].to(self.device, source.dtype)
+
+    def _leave(self, end: Operation, tensor: Tensor, adds_up: bool) -> None:
+        if end.kind == "send":
+            self._outbox[end.label] = tensor
+            return
+        totals, key = (self.gradients, end.label) if end.kind == "gradient" else (self._results, end.key)
+        if key in totals and adds_up:
+            totals[key] = totals[key].add_(tensor) if end.kind == "gradient" else totals[key] + tensor
+        else:
+            # Many small losses would be rounded away in 16 bits.
+            totals[key] = tensor.to(_sum_type(tensor.dtype)) if end.kind != "gradient" else tensor
+
+    def _mail(self, mail: Mail) -> None:
+        if mail.is_outgoing:
+            self._leaving[-1] += mail.channel.send(self._outbox.pop(mail.key))
+        else:
+            self._inbox[mail.micro_batch, mail.key] = mail.channel.receive(self.device)
+
+    def _await_sends(self, turns_left: int) -> None:
+        while len(self._leaving) > turns_left:
+            for work, _ in self._leaving.popleft():
+                assert work is not None
+                work.wait()
+
+    def _join_gradients(self) -> None:
+        worker, pipeline = self.post.worker, self.post.pipeline
+        if worker is None:
+            return
+        for source in self.course.graph.gradients:
+            if source.name not in self.gradients and worker.stage in pipeline.holders[source.name]:
+                self.gradients[source.name] = torch.zeros_like(local_of(self._tensor(source)))
+        self.post.join_copies(self.gradients)
+
+    def _joined(self, end: Operation) -> Tensor:
+        """On every rank, from the workers that made a part."""
+        spec, post = end.operands[0].value.spec, self.post
+        dtype = end.source.dtype if end.source else spec.dtype
+        adds_up = any(end.key in lap.micro.summed for lap in self.course.laps.values())
+        part = self._results.get(end.key)
+        # A value that is the same for all micro-batches comes from the worker that took the first one.
+        has_first = any(isinstance(event, Work) and event.turn.micro_batch == 0 for event in self.course.events)
+        total = torch.zeros(spec.shape, dtype=_sum_type(dtype), device=self.device)
+        if part is not None and post.leads and (adds_up or has_first):
+            total += part
+        dist.all_reduce(torch.view_as_real(total) if total.is_complex() else total)
+        return total.to(dtype)
+
+
+def _sum_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int64)

@@ -1,0 +1,303 @@
+"""The operations of one micro-batch, derived from those of the whole batch.
+
+Micro-batches are like one more mesh axis, whose ranks take turns. So the rules say how each operator is cut, and every
+constant of the whole batch, such as the count in a mean, stays what it was. What needs all samples but no parameter,
+such as the number of labels that count, is computed beforehand in a *prologue*.
+"""
+
+import enum
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from autosolve.capture import Call, Source, TensorSpec
+from autosolve.capture.calls import Slot
+from autosolve.errors import InputError
+from autosolve.layout.layouts import Split
+from autosolve.rules import Rule, fallback, rule_of
+from autosolve.space.choices import anatomies_of
+from autosolve.space.dataflow import Anatomy, Dataflow, Operand, Operation, Value
+from autosolve.space.factors import infer_factors
+from autosolve.space.strategies import Cut, Splitting
+
+aten = torch.ops.aten
+
+
+class Across(enum.Enum):
+    """How a value of the whole batch follows from those of the micro-batches."""
+
+    SAME = enum.auto()
+    JOINED = enum.auto()
+    SUM = enum.auto()
+    MEAN = enum.auto()  # weighted by their sizes
+
+
+class Feed(NamedTuple):
+    """An input of a micro-batch: a value of the whole batch, and the factor along which to take a stretch of it."""
+
+    value: Value
+    split: Split | None
+
+
+@dataclass
+class MicroBatch:
+    dataflow: Dataflow
+    prologue: list[Operation]  # on the whole batch
+    feeds: dict[str, Feed]
+    summed: set[str]  # the keys of the ends whose values add up over the micro-batches; the others are equal in all
+    statistics: list[str]  # modules that use a statistic of the batch, and get that of the micro-batch
+
+
+def batch_size(dataflow: Dataflow) -> int:
+    inputs = (
+        op.tensor for op in dataflow.operations if op.kind == "source" and op.source and op.source.kind == "input"
+    )
+    return max((value.anatomy.size_of("batch", 0) for value in inputs if value.spec.shape), default=1)
+
+
+def micro_batch(outline: Dataflow, size: int) -> MicroBatch:
+    """`outline` has its factors inferred and its views not yet folded, and so has the result."""
+    return _Cutter(outline, size).run()
+
+
+def statistics_warning(modules: Sequence[str]) -> str:
+    names = list(dict.fromkeys(modules))
+    more = f" and {len(names) - 1} more modules" if len(names) > 1 else ""
+    return (
+        f'Batch statistics (in "{names[0] or "the model"}"{more}) are those of each micro-batch, so the result differs '
+        "from the whole batch's. Plan without micro-batches to keep it."
+    )
+
+
+def _batch_splits(anatomy: Anatomy | None) -> list[Split]:
+    return [split for split, role in anatomy.roles if role == "batch"] if anatomy else []
+
+
+def _resized(spec: TensorSpec, shape: Sequence[int]) -> TensorSpec:
+    """With its dimensions in the same order in memory, and those that were expanded still so."""
+    if tuple(shape) == spec.shape:
+        return spec
+    strides, step = [0] * len(shape), 1
+    for dim in sorted(range(len(shape)), key=lambda dim: (spec.strides[dim], -dim)):
+        if spec.strides[dim]:
+            strides[dim], step = step, step * max(shape[dim], 1)
+    return TensorSpec(tuple(shape), tuple(strides), spec.dtype)
+
+
+class _Smaller(NamedTuple):
+    call: Call
+    rule: Rule
+    is_cut: bool
+    factor: float  # by which its results are to be multiplied
+
+
+class _Cutter:
+    def __init__(self, outline: Dataflow, size: int) -> None:
+        self.outline, self.size, self.batch = outline, size, batch_size(outline)
+        self.share = size / self.batch
+        self.operations: list[Operation] = []
+        self.copies: dict[Operation, Operation] = {}
+        self.values: dict[Value, Value] = {}
+        self.across: dict[Value, Across] = {}
+        self.result = MicroBatch(Dataflow(outline.graph, self.operations, outline.blocks), [], {}, set(), [])
+        self._smaller: dict[Hashable, _Smaller | None] = {}
+        self._scalings: dict[Hashable, tuple[Call, Rule]] = {}
+        self._placeholders = fx.Graph()
+
+    def run(self) -> MicroBatch:
+        early = self._prologue()
+        self.result.prologue = [operation for operation in self.outline.operations if operation in early]
+        for operation in self.outline.operations:
+            if operation.kind == "source":
+                self._source(operation)
+            elif operation not in early:
+                (self._call if operation.call else self._end)(operation)
+        infer_factors(self.operations)
+        return self.result
+
+    def _splits(self, anatomy: Anatomy | None) -> list[Split]:
+        return _batch_splits(anatomy) if self.share < 1 else []
+
+    def _prologue(self) -> set[Operation]:
+        learned: set[Operation] = set()
+        early: set[Operation] = set()
+        for operation in self.outline.operations:
+            is_start = operation.source is not None and operation.source.kind in ("parameter", "tangent")
+            if is_start or any(value.producer in learned for value, _ in operation.operands):
+                learned.add(operation)
+            elif operation.call:
+                smaller = self._smaller_of(operation)
+                if smaller is None or (
+                    smaller.is_cut and not all(self._splits(r.anatomy) for r in operation.results if r)
+                ):
+                    early.add(operation)
+        for operation in reversed(self.outline.operations):
+            if operation in early:
+                early.update(value.producer for value, _ in operation.operands)
+        return early
+
+    def _smaller_of(self, operation: Operation) -> _Smaller | None:
+        """`None` if the operator needs all samples at once."""
+        key = operation.call, anatomies_of(operation)
+        if key not in self._smaller:
+            assert operation.call and operation.rule
+            if any(map(self._splits, key[1])):
+                self._smaller[key] = self._shrink(Splitting(operation.call, operation.rule, key[1]))
+            else:
+                self._smaller[key] = _Smaller(operation.call, operation.rule, False, 1.0)
+        return self._smaller[key]
+
+    def _shrink(self, splitting: Splitting) -> _Smaller | None:
+        call, rule = splitting.call, splitting.rule
+        cuts: list[Cut] = [cut for cut in splitting.cuts if splitting.roles[cut] == "batch"]
+        if len(cuts) != 1 or splitting.size(cut := cuts[0]) != self.batch or cut.factor in rule.offsets.values():
+            return None
+        for anatomy, where in zip(splitting.anatomies, splitting.where):
+            if self._splits(anatomy) != ([where[cut]] if cut in where else []):
+                return None
+        sizes = {**rule.sizes, cut.factor: rule.sizes[cut.factor] // self.batch * self.size}
+        specs = [spec and _resized(spec, shape) for spec, shape in zip(splitting.specs, splitting.shapes(sizes))]
+        count = len(call.inputs)
+        arguments = call.arguments | rule.arguments(sizes)
+        small = replace(call, arguments=arguments, inputs=tuple(specs[:count]), outputs=tuple(specs[count:]))  # type: ignore[arg-type]
+        return _Smaller(small, rule_of(small) or fallback(small), True, self.share ** (cut.factor in rule.averaged))
+
+    def _spec(self, value: Value) -> TensorSpec:
+        shape = list(value.spec.shape)
+        for split in self._splits(value.anatomy):
+            shape[split.dim] = shape[split.dim] // self.batch * self.size
+        return _resized(value.spec, shape)
+
+    def _split(self, value: Value, user: Operation) -> Split | None:
+        splits = self._splits(value.anatomy)
+        if len(splits) > 1 or any(value.anatomy.factors[dim][factor] != self.batch for dim, factor in splits):
+            raise self._mixes(user)
+        return splits[0] if splits else None
+
+    def _mixes(self, operation: Operation) -> InputError:
+        return InputError(
+            f'{operation.name} in "{operation.scope.path or "the model"}" needs all samples at once, so the batch '
+            f"cannot be cut into micro-batches. Samples must lie along the first dimension of the inputs, and not "
+            f"depend on each other. Leave micro_batch and pp out."
+        )
+
+    def _add(self, operation: Operation, specs: Sequence[TensorSpec | None], across: Sequence[Across]) -> Operation:
+        operation.results = [spec and Value(spec, operation, index) for index, spec in enumerate(specs)]
+        self.across.update((value, own) for value, own in zip(operation.results, across) if value)
+        self.operations.append(operation)
+        return operation
+
+    def _copy(self, original: Operation, operands: list[Value], across: Sequence[Across]) -> Operation:
+        copy = replace(original, operands=list(map(Operand, operands)))
+        copy.leader = original.leader and self.copies[original.leader]
+        self.copies[original] = self._add(copy, [value and self._spec(value) for value in original.results], across)
+        self.values.update((old, new) for old, new in zip(original.results, copy.results) if old and new)
+        return copy
+
+    def _source(self, operation: Operation) -> None:
+        assert operation.source
+        split = self._split(operation.tensor, operation)
+        if split and operation.source.kind not in ("input", "tangent"):
+            if operation.is_parameter:
+                raise self._mixes(operation)
+            self.values[operation.tensor] = self._fed(operation.tensor, operation)
+            return
+        self._copy(operation, [], [Across.JOINED if split else Across.SAME])
+        if operation.source.kind == "input":
+            self.result.feeds[operation.label] = Feed(operation.tensor, split)
+
+    def _fed(self, value: Value, user: Operation) -> Value:
+        """A value of the prologue, as one more input."""
+        name, split = f"{value.producer.key} result {value.index}", self._split(value, user)
+        spec = self._spec(value)
+        node = self._placeholders.placeholder("fed")
+        node.meta["spec"] = spec
+        source = Source("input", name, node, spec.dtype)
+        entry = Operation("source", user.scope, False, [], source=source, label=name, key=f"source {name}", plain=True)
+        entry.group = name
+        self.result.feeds[name] = Feed(value, split)
+        self._add(entry, [spec], [Across.JOINED if split else Across.SAME])
+        if user.backward:
+            self.operations.insert(sum(not one.backward for one in self.operations) - 1, self.operations.pop())
+        return entry.tensor
+
+    def _operands(self, operation: Operation) -> list[Value]:
+        for value, _ in operation.operands:
+            if value not in self.values:
+                self.values[value] = self._fed(value, operation)
+        return [self.values[value] for value, _ in operation.operands]
+
+    def _scaled(self, value: Value, factor: float, across: Across, user: Operation, slot: Hashable) -> Value:
+        if not (value.spec.dtype.is_floating_point or value.spec.dtype.is_complex):
+            raise self._mixes(user)
+        if (key := (value.spec, factor)) not in self._scalings:
+            result = TensorSpec.dense(value.spec.shape, value.spec.dtype)
+            call = Call(aten.mul.Scalar, {"self": Slot(0), "other": factor}, 2, (value.spec,), (result,), False)
+            self._scalings[key] = call, rule_of(call) or fallback(call)
+        call, rule = self._scalings[key]
+        scaling = Operation("call", user.scope, user.backward, [Operand(value)], [], call, rule, block=user.block)
+        scaling.group, scaling.key = (user.group, slot), f"{user.key} scaled {slot}"
+        return self._add(scaling, call.outputs, [across]).tensor
+
+    def _as_sum(self, value: Value, user: Operation, slot: int) -> Value:
+        is_done = self.share == 1 or self.across[value] in (Across.SUM, Across.JOINED)
+        return value if is_done else self._scaled(value, self.share, Across.SUM, user, slot)
+
+    def _as_mean(self, value: Value, user: Operation, slot: int) -> Value:
+        is_sum = self.across[value] is Across.SUM
+        return self._scaled(value, 1 / self.share, Across.MEAN, user, slot) if is_sum else value
+
+    def _call(self, operation: Operation) -> None:
+        smaller, rule = self._smaller_of(operation), operation.rule
+        if smaller is None or rule is None:
+            raise self._mixes(operation)
+        operands = self._operands(operation)
+        varying = {slot for slot, value in enumerate(operands) if self.across[value] in (Across.SUM, Across.MEAN)}
+        joined = [bool(value and self._splits(value.anatomy)) for value in operation.results]
+        if smaller.is_cut:
+            sums = set(rule.additive) if not joined[0] else set()
+            rest = Across.SUM if rule.reduce == "sum" else Across.MEAN
+        else:
+            sums = next((set(group) for group in rule.linear if varying and varying <= set(group)), set())
+            rest = Across.SUM if sums else Across.MEAN if varying else Across.SAME
+        is_shift = len(operands) == 1 and getattr(smaller.call.target, "overloadpacket", 0) in (aten.add, aten.sub)
+        if (varying - sums and not is_shift) or (smaller.is_cut and rest is Across.MEAN and not all(joined)):
+            self.result.statistics.append(operation.scope.path)
+        operands = [
+            (self._as_sum if slot in sums else self._as_mean)(value, operation, slot)
+            for slot, value in enumerate(operands)
+        ]
+        copy = self._copy(operation, operands, [Across.JOINED if own else rest for own in joined])
+        copy.call, copy.rule = smaller.call, smaller.rule
+        for old, new in zip(operation.results, copy.results) if smaller.factor != 1 else ():
+            if old and new:
+                self.values[old] = self._scaled(new, smaller.factor, self.across[new], operation, f"result {new.index}")
+
+    def _end(self, operation: Operation) -> None:
+        (value,) = self._operands(operation)
+        is_learned = operation.kind == "update" and operation.leader is not None and operation.leader.is_parameter
+        if operation.source and (operation.source.kind == "input" or self.across[value] is Across.JOINED or is_learned):
+            does = "requires a gradient" if operation.kind == "gradient" else "is changed by forward"
+            raise InputError(
+                f'"{operation.label}" {does}, which micro-batches do not support. Pass a detached clone, or leave '
+                "micro_batch and pp out."
+            )
+        is_equal = operation.kind == "update" and self.across[value] is Across.SAME
+        if operation.kind != "anchor" and not is_equal:
+            value = self._as_sum(value, operation, 0)
+            self.result.summed.add(operation.key)
+        self._copy(operation, [value], [self.across[value]])
+
+
+def stretch_of(tensor: torch.Tensor, feed: Feed, start: int, size: int) -> torch.Tensor:
+    """The part of a feed's whole tensor that belongs to `size` samples from `start` on."""
+    if feed.split is None:
+        return tensor
+    dim, factor = feed.split
+    factors = feed.value.anatomy.factors[dim]
+    parts = math.prod(factors[:factor]), factors[factor], math.prod(factors[factor + 1 :])
+    return tensor.unflatten(dim, parts).narrow(dim + 1, start, size).flatten(dim, dim + 2)

@@ -1,0 +1,248 @@
+"""Cuts a dataflow into the chunks of a pipeline, and takes out the chunks that one stage runs.
+
+Any cut gives the same function: whatever one stage makes and another uses is sent, however far apart they are. What
+depends on no parameter, such as masks and positions, is made again by each stage that needs it.
+"""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from autosolve.capture import Scope
+from autosolve.errors import InputError
+from autosolve.space.dataflow import Block, Dataflow, Kind, Operand, Operation, Phase, Value
+from autosolve.space.recomputation import block_names
+
+
+@dataclass
+class Segment:
+    """The smallest part that a stage can hold: a repeated block, or a layer with weights outside of them."""
+
+    name: str  # of the block, or of the layer's first parameter
+    block: Block | None
+    operations: list[Operation]  # forward and backward
+
+
+class Segments:
+    def __init__(self, dataflow: Dataflow) -> None:
+        self.dataflow = dataflow
+        self.uses: dict[Value, list[Operation]] = defaultdict(list)
+        self.everywhere: set[Operation] = set()  # sources, and what follows from no parameter and no random draw
+        for operation in dataflow.operations:
+            for value, _ in operation.operands:
+                self.uses[value].append(operation)
+            inherits = all(v.producer in self.everywhere and not v.producer.is_parameter for v, _ in operation.operands)
+            is_fixed = operation.call is not None and not operation.call.random and inherits
+            if not operation.backward and (operation.kind == "source" or is_fixed):
+                self.everywhere.add(operation)
+        self.index: dict[Operation, int] = {}
+        self.all = [Segment("", None, [])]
+        self._cut_forward()
+        self._follow_backward()
+        for operation, index in self.index.items():
+            self.all[index].operations.append(operation)
+
+    def _cut_forward(self) -> None:
+        names, last = block_names(self.dataflow.blocks), None
+        seen: set[Hashable] = set()
+        for operation in self.dataflow.operations:
+            if operation.backward or operation in self.everywhere:
+                continue
+            matrices = [v.producer.label for v, _ in operation.operands if v.producer.is_parameter and v.spec.shape[1:]]
+            # A module stays in one piece, except the model's own forward, which may hold all of its layers.
+            unit = operation.block or (matrices and (operation.scope if operation.scope.parent else operation))
+            if unit and unit not in seen:
+                seen.add(unit)
+                name = names[operation.block] if operation.block else matrices[0]
+                name += " again" * sum(segment.name.split(" again")[0] == name for segment in self.all)
+                if last is None:
+                    self.all.pop()
+                self.all.append(last := Segment(name, operation.block, []))
+            self.index[operation] = len(self.all) - 1
+
+    def _follow_backward(self) -> None:
+        """A gradient only moves toward the first segment, and as far as the operator that it belongs to."""
+        homes: dict[Scope, set[int]] = defaultdict(set)
+        for operation, index in self.index.items():
+            homes[operation.scope].add(index)
+        for operation in self.dataflow.operations:
+            if not operation.backward:
+                continue
+            values = [value for value, _ in operation.operands]
+            latest = min((self.index[v.producer] for v in values if v.producer.backward), default=len(self.all) - 1)
+            if operation.kind == "gradient":
+                assert operation.leader
+                places = self._where(operation.leader.tensor)
+            elif tapes := [v for v in values if v.producer.rule and v.index in v.producer.rule.tapes]:
+                places = self._where(tapes[0]) & {self.index.get(tapes[0].producer, latest)}
+            elif operation.call and len(homes[operation.scope]) == 1:
+                places = homes[operation.scope]
+            else:
+                saved = [self._where(v) for v in values if not v.producer.backward and self._is_placed(v)]
+                places = set.intersection(*saved) if saved else set()
+            self.index[operation] = max((place for place in places if place <= latest), default=latest)
+
+    def _is_placed(self, value: Value) -> bool:
+        return value.producer.is_parameter or value.producer not in self.everywhere
+
+    def _where(self, value: Value) -> set[int]:
+        """The segments that have a value in forward."""
+        return {self.index[op] for op in (value.producer, *self.uses[value]) if not op.backward and op in self.index}
+
+    def starts_of(self, names: Sequence[str]) -> list[int]:
+        """The first segment of each chunk, given the names of all of them but the first."""
+        known = {segment.name: index for index, segment in enumerate(self.all)}
+        starts = [0, *(known.get(name, -1) for name in names)]
+        for name, (before, start) in zip(names, itertools.pairwise(starts)):
+            if start <= before:
+                raise InputError(
+                    f'A pipeline stage begins at "{name}", which this call of the model does not run, or runs out of '
+                    "order. Call the model as it was planned, or plan for this call."
+                )
+        return starts
+
+
+class Message(NamedTuple):
+    key: str
+    value: Value
+    sent: Phase
+    received: Phase
+
+
+class Division:
+    """Chunk `c` begins with segment `starts[c]`, and belongs to stage `c % stages`."""
+
+    def __init__(self, segments: Segments, starts: Sequence[int], stages: int) -> None:
+        self.segments, self.starts, self.stages, self.chunks = segments, starts, stages, len(starts)
+        self.chunk = {operation: bisect.bisect_right(starts, at) - 1 for operation, at in segments.index.items()}
+        self.operations: list[list[Operation]] = [[] for _ in range(stages)]
+        self._tied = self._tied_sums()
+        self._messages: dict[tuple[Value, int], Message] = {}
+        self._terms: dict[Value, dict[int, Operand]] = {}
+        for operation in sorted(self.chunk, key=self._position):
+            self._place(operation)
+        self.messages = list(self._messages.values())
+
+    def _position(self, operation: Operation) -> tuple[bool, int]:
+        return self._phase(operation).order
+
+    def _phase(self, operation: Operation) -> Phase:
+        return Phase(self.chunk[operation], operation.backward)
+
+    def _stage(self, operation: Operation) -> int:
+        return self.chunk[operation] % self.stages
+
+    def _tied_sums(self) -> set[Operation]:
+        """The additions that gather the gradient of a parameter which is used more than once."""
+        sums: set[Operation] = set()
+        pending = [op.operands[0] for op in self.chunk if op.is_weight_gradient]
+        while pending:
+            value, view = pending.pop()
+            call = value.producer.call
+            if view or not call or call.target is not torch.ops.aten.add.Tensor or len(self.segments.uses[value]) > 1:
+                continue
+            if call.arguments["alpha"] == 1 and [spec.shape for spec in call.inputs] == [value.spec.shape] * 2:
+                sums.add(value.producer)
+                pending += value.producer.operands
+        return {op for op in sums if all(value.producer.backward for value, _ in op.operands)}
+
+    def _terms_of(self, operand: Operand) -> dict[int, Operand]:
+        return self._terms.get(operand.value) or {self._stage(operand.value.producer): operand}
+
+    def _place(self, operation: Operation) -> None:
+        """Each stage adds up only its own part of a tied parameter's gradient. Stages join theirs once a step."""
+        if operation in self._tied:
+            first, second = map(self._terms_of, operation.operands)
+            terms = self._terms[operation.tensor] = first | second
+            for stage in first.keys() & second.keys():
+                terms[stage] = Operand(self._beside(operation, [first[stage], second[stage]]).tensor)
+        elif operation.is_weight_gradient and operation.operands[0].value in self._terms:
+            for term in self._terms[operation.operands[0].value].values():
+                self._beside(operation, [term])
+        else:
+            self._append(operation)
+
+    def _beside(self, operation: Operation, operands: list[Operand]) -> Operation:
+        copy = replace(operation, operands=operands)
+        copy.results = [value and replace(value, producer=copy) for value in operation.results]
+        self.chunk[copy] = min(self.chunk[value.producer] for value, _ in operands)
+        self._append(copy)
+        return copy
+
+    def _append(self, operation: Operation) -> None:
+        stage = self._stage(operation)
+        self.operations[stage].append(operation)
+        for value, _ in operation.operands:
+            maker = value.producer
+            if maker in self.chunk and self._stage(maker) != stage and (value, stage) not in self._messages:
+                key = f"{maker.key} result {value.index} for stage {stage}"
+                self._messages[value, stage] = Message(key, value, self._phase(maker), self._phase(operation))
+
+    def dataflow(self, stage: int) -> Dataflow:
+        return _Extraction(self, stage).run()
+
+
+class _Extraction:
+    def __init__(self, division: Division, stage: int) -> None:
+        self.division, self.stage = division, stage
+        self.phases: dict[Phase, list[Operation]] = defaultdict(list)
+        self.copies: dict[Operation, Operation] = {}
+        self.values: dict[Value, Value] = {}
+        self.last = Phase(range(stage, division.chunks, division.stages)[-1], False)
+
+    def run(self) -> Dataflow:
+        division, whole = self.division, self.division.segments.dataflow
+        for message in division.messages:
+            if message.received.chunk % division.stages == self.stage:
+                entry = self._transfer("receive", message, message.received, [])
+                self.values[message.value] = replace(message.value, producer=entry, index=0, wire=None)
+                entry.results.append(self.values[message.value])
+        for operation in division.operations[self.stage]:
+            self._copy(operation, Phase(division.chunk[operation], operation.backward))
+        for message in division.messages:
+            if message.sent.chunk % division.stages == self.stage:
+                self._transfer("send", message, message.sent, [Operand(self.values[message.value])])
+        if self.stage == division.stages - 1:
+            for operation in whole.operations:
+                if operation.is_parameter and not division.segments.uses[operation.tensor]:
+                    self._copy(operation, self.last)
+        operations = [op for phase in sorted(self.phases, key=lambda phase: phase.order) for op in self.phases[phase]]
+        held = {operation.block for operation in division.operations[self.stage] if not operation.backward}
+        return Dataflow(whole.graph, operations, [block for block in whole.blocks if block in held])
+
+    def _transfer(self, kind: Kind, message: Message, phase: Phase, operands: list[Operand]) -> Operation:
+        scope = message.value.producer.scope
+        end = Operation(kind, scope, phase.backward, operands, label=message.key, key=f"{kind} {message.key}")
+        # Each chunk's transfers of a value in the same place of a block share their choice, as the blocks do.
+        end.group, end.chunk = (kind, message.value.producer.group, message.value.index), phase.chunk
+        self.phases[phase].append(end)
+        return end
+
+    def _copy(self, operation: Operation, phase: Phase) -> None:
+        """Also copies what it needs of the operations that every stage may run."""
+        forward = self.last if phase.backward else phase
+        pending = [operation]
+        while pending:
+            current = pending[-1]
+            needed = [value.producer for value, _ in current.operands if value not in self.values]
+            needed += [current.leader] if current.leader and current.leader not in self.copies else []
+            if needed:
+                pending += reversed(needed)
+                continue
+            pending.pop()
+            if current not in self.copies:
+                self._add(current, phase if current is operation else forward)
+
+    def _add(self, original: Operation, phase: Phase) -> None:
+        operands = [Operand(self.values[value], view) for value, view in original.operands]
+        copy = replace(original, operands=operands, chunk=phase.chunk)
+        copy.leader = original.leader and self.copies[original.leader]
+        copy.results = [value and replace(value, producer=copy) for value in original.results]
+        self.values.update((old, new) for old, new in zip(original.results, copy.results) if old and new)
+        self.copies[original] = copy
+        self.phases[phase].append(copy)
