@@ -141,3 +141,13 @@ def test_ranks_on_two_machines_measure_the_network(ranks, tmp_path):
     (status, result), _ = ranks(2).run(calibrate_as_two_machines, tmp_path / "cluster.toml")
     assert status == 0 and Cluster.from_dict(result["cluster"]).default_mesh() == (2, 1)
     assert "network_bandwidth" in result["changed"] and "link_bandwidth" not in result["changed"]
+
+
+def test_a_pipeline_is_timed_at_its_micro_batch():
+    example = Subject("tiny-llama", {"layers": 2}, 12, 16, 2).build("meta")
+    options = {"cluster": "2xcpu", "recipe": Recipe(pp=2, micro_batch=3)}
+    planned = operators.by_signature(operators.planned_computes(example, options))
+    attention = [name for name in planned if name.startswith("attention")]
+    assert len(attention) == 2 and all(name.split()[1].startswith("float32[3,") for name in attention)
+    with small_sizes():
+        assert operators.time_operators(planned, (), torch.device("cpu"))[1] == {}
