@@ -37,15 +37,20 @@ def is_json(text: str) -> bool:
     return _without_comments(text).lstrip().startswith("{")
 
 
-def read_json_cluster(text: str, path: Path | None) -> dict[str, Any]:
-    """A Metis clusterfile, a Proteus cluster, or what `Cluster.to_dict` gave, told apart by their shape."""
+def parse_json(text: str) -> dict[str, Any]:
+    """An object with its keys in lower case. Comments and commas at the end are let pass, a repeated key is not."""
     try:
         plain = _STRING_OR_LAST_COMMA.sub(lambda match: match[1] or "", _without_comments(text))
-        data = lowered(json.loads(plain, object_pairs_hook=_without_repeats))
+        return lowered(json.loads(plain, object_pairs_hook=_without_repeats))
     except InputError:
         raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"Not valid JSON: {error}.") from None
+
+
+def read_json_cluster(text: str, path: Path | None) -> dict[str, Any]:
+    """A Metis clusterfile, a Proteus cluster, or what `Cluster.to_dict` gave, told apart by their shape."""
+    data = parse_json(text)
     if not data or "version" in data or isinstance(data.get("nodes"), list):
         return data
     if any(isinstance(value, dict) for value in data.values()):

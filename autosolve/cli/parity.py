@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import autosolve
+from autosolve.capture.modules import RUNNER
 from autosolve.cli.subjects import Example, Subject
 from autosolve.errors import InputError
 from autosolve.runtime.shards import whole_of
+from autosolve.runtime.staged_runner import StagedRunner
 from autosolve.runtime.world import broadcast, gather, start, together
 from autosolve.trees import tensors_in
 from costmodels.units import format_bytes
@@ -57,8 +59,8 @@ def compare(subject: Subject, options: dict[str, Any], steps: int) -> dict[str, 
     if reference is None:
         return None
 
-    sizes = list(plan.mesh.values())
-    layouts = [plan.placements[name] for name, _ in model.named_parameters()]
+    sizes = [size for name, size in plan.mesh.items() if name != "pp" or len(plan.stages) == 1]
+    layouts = [plan.placements[name] for name, _ in reference.named_parameters()]
     split = sum(any(place.is_shard() and size > 1 for place, size in zip(layout, sizes)) for layout in layouts)
     return {
         "passed": all(row["error"] is not None and row["error"] <= tolerance for row in rows),
@@ -117,9 +119,15 @@ def _optimizer(name: str, model: nn.Module) -> torch.optim.Optimizer:
 def _step(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], trains: bool, scale: float) -> Tensor:
     model.zero_grad()
     with torch.set_grad_enabled(trains):
-        loss = _loss_of(model(*args, **kwargs))
+        is_staged = isinstance(vars(model).get(RUNNER), StagedRunner)
+        loss = (
+            autosolve.forward_backward(model, args, kwargs, scale=scale)
+            if is_staged
+            else _loss_of(model(*args, **kwargs))
+        )
     if trains:
-        (loss * scale).backward()
+        if not is_staged:
+            (loss * scale).backward()
         for parameter in model.parameters():
             if parameter.grad is not None and scale != 1:
                 parameter.grad /= scale
@@ -160,7 +168,8 @@ def _measure(model: nn.Module, loss: Tensor, reference: nn.Module | None, expect
     # A gradient that is zero but for rounding, like that of attention's key bias, is judged on the others' scale.
     typical = math.sqrt(sum(_norm(g) ** 2 for g in gradients) / max(sum(g.numel() for g in gradients), 1))
     found, errors = _compared(model, loss), {}
-    for name in wanted | found:
+    held = dict(model.named_parameters())  # in a pipeline, those of this rank's stage
+    for name in (name for name in wanted | found if not name.endswith(".grad") or name.removesuffix(".grad") in held):
         value = whole_of(found[name]) if name in found else torch.zeros_like(wanted[name])
         truth = wanted[name] if name in wanted else torch.zeros_like(value)
         floor = 1e-2 * (typical if name.endswith(".grad") else 1.0) * math.sqrt(truth.numel())
@@ -179,10 +188,9 @@ def _compared(model: nn.Module, loss: Tensor) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def _follow(model: nn.Module, reference: nn.Module | None) -> None:
-    for name, parameter in model.named_parameters():
-        value = whole_of(parameter)
-        if reference is not None:
-            reference.get_parameter(name).copy_(value)
+    with autosolve.gathered(model):
+        for name, parameter in model.named_parameters() if reference is not None else ():
+            reference.get_parameter(name).copy_(parameter)  # type: ignore[union-attr]
 
 
 def _wide(tensor: Tensor) -> Tensor:

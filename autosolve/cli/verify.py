@@ -22,7 +22,7 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> int:
     options = options_of(flags)
-    size = devices_of(options) or max(2, math.prod(degree or 1 for degree in (flags.dp, flags.tp, flags.cp)))
+    size = devices_of(options) or max(2, math.prod(degree or 1 for degree in (flags.dp, flags.tp, flags.cp, flags.pp)))
     if size > MAX_RANKS:
         raise InputError(f"verify starts a process a device, at most {MAX_RANKS}, not {size}. Try --mesh 2x2.")
     try:
@@ -63,6 +63,6 @@ def _text(name: str, result: dict[str, Any]) -> str:
         verdict.format("loss, gradients and buffers" if result["gradients"] else "loss and buffers")
         + f" one process's within {result['tolerance']:g} (relative, {result['dtype']}).",
     ]
-    if not result["split_parameters"]:
+    if not result["split_parameters"] and "pp" not in result["mesh"]:
         lines.append("The best plan splits no parameter. To check one that does, add --pin or a lower --memory.")
     return "\n".join(lines)

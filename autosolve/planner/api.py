@@ -34,6 +34,7 @@ from autosolve.runtime.weights import Weights
 from autosolve.space.microbatches import batch_size, statistics_warning
 from autosolve.space.recipes import Recipe
 from autosolve.torch_internals import without_dispatch_modes
+from costmodels.profiles import Profiles
 
 
 def plan(
@@ -86,13 +87,39 @@ def search(
 
     What `recipe` or `mesh` gives is fixed, and everything else is searched, for `time_limit` seconds at most.
     """
+    return ranked_plans(
+        model,
+        args,
+        kwargs,
+        None,
+        cluster=cluster,
+        mesh=mesh,
+        memory=memory,
+        precision=precision,
+        optimizer=optimizer,
+        pins=pins,
+        recipe=recipe,
+        copy_efficiency=copy_efficiency,
+        time_limit=time_limit,
+        gap=gap,
+        solver=solver,
+    )
+
+
+def ranked_plans(model: nn.Module, args: Any, kwargs: Any, profiles: Profiles | None, **given: Any) -> list[Plan]:
+    """`search`, by the figures of `profiles` if there are any."""
+    recipe, mesh = given.pop("recipe", None), given.get("mesh")
     wanted = Recipe() if recipe is None else check_recipe(recipe)
-    if pins and mesh is None:
+    if given.get("pins") and mesh is None:
         raise InputError("A pin gives a placement for each axis, but search tries many meshes. Give mesh too.")
-    options = settle(cluster, mesh, memory, precision, optimizer, pins, None, copy_efficiency, time_limit, gap, solver)
+    if profiles:
+        if wanted.zero or wanted.recompute not in (None, "none") or wanted.offload not in (None, "none"):
+            raise InputError("Profiles are measured without ZeRO, recomputation and offload. Leave those out.")
+        wanted = replace(wanted, zero=0, recompute="none", offload="none")
+    options = settle(**given)
     with planning():
         bench = workbench(model, args, kwargs, replace(options, recompute=wanted.recompute))
-        found = Search(bench, wanted, None if mesh is None else options.axes)
+        found = Search(bench, wanted, None if mesh is None else options.axes, profiles)
         return [assemble(model, args, kwargs, bench, outcome, found.notes) for outcome in found.run()]
 
 

@@ -78,7 +78,10 @@ class Estimator:
             self._seconds[key] = self._counts @ np.array(seconds)
         return self._seconds[key]
 
-    def least(self, site: Site, micro_batch: int) -> Floats:
+    def knows(self, crew: Crew, site: Site, micro_batch: int) -> bool:
+        return True
+
+    def least(self, crew: Crew, site: Site, micro_batch: int) -> Floats:
         """The seconds of each segment in a pass, if every operator were split evenly and nothing were sent."""
         return self._compute(site, micro_batch, math.prod(site.costs.mesh_shape), exact=False)
 

@@ -28,6 +28,7 @@ class SolvedStage:
     result: Result
     simulations: list[Simulation] = field(default_factory=list)  # of each replica
     shares: tuple[int, ...] = (1,)
+    leaving: dict[int, float] = field(default_factory=dict)  # the bytes that were measured to leave each chunk
 
     @property
     def bench(self) -> Workbench:
@@ -152,6 +153,12 @@ class Pricer:
         sizes = defaultdict(list)
         for message in self.division.messages:
             sizes[message.sent, message.received].append(max(self.message_bytes(message)))
+        for sent, received in sizes:
+            before = min(sent.chunk, received.chunk)
+            if abs(sent.chunk - received.chunk) == 1 and before in (
+                known := self.stages[before % len(self.stages)].leaving
+            ):
+                sizes[sent, received] = [math.ceil(known[before])]
         return {phases: partial(self.send_seconds, own) for phases, own in sizes.items()}
 
     def joins(self) -> dict[tuple[int, ...], list[tuple[int, float]]]:

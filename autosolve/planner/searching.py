@@ -19,6 +19,7 @@ from autosolve.planner.workbench import Workbench
 from autosolve.program.pipelines import loss_of
 from autosolve.report.progress import progress_line
 from autosolve.space.recipes import Recipe
+from costmodels.profiles import Profiles
 from costmodels.units import format_seconds
 
 MAX_PLANS = 8
@@ -36,13 +37,15 @@ class Prospect(NamedTuple):
 
 
 class Search:
-    def __init__(self, whole: Workbench, wanted: Recipe, axes: dict[str, int] | None) -> None:
+    def __init__(
+        self, whole: Workbench, wanted: Recipe, axes: dict[str, int] | None, profiles: Profiles | None = None
+    ) -> None:
         self.whole, self.wanted, cluster = whole, wanted, whole.costs.cluster
-        self.stager = Stager(whole, whole.options.time_limit / STAGES_IN_TIME)
+        self.stager = Stager(whole, whole.options.time_limit / STAGES_IN_TIME, profiles)
         self.arranger = Arranger(cluster, self.stager.batch, len(self.stager.estimator.is_block), wanted, axes)
         self.is_small = cluster.size <= SMALL
         self.found: list[Outcome] = []
-        self.notes: list[str] = []
+        self.notes = ["The layers' times and memory are those of the profiles."] if profiles else []
         self._solved, self._left_out = 0, list[Prospect]()
 
     def run(self) -> list[Outcome]:
@@ -74,12 +77,22 @@ class Search:
                 f"No arrangement of the {self.whole.costs.cluster.size} devices matches {self.wanted}, for a batch of "
                 f"{self.stager.batch} and a model of {self.arranger.layers} layers. Leave some of its fields out."
             )
+        if not (arrangements := list(filter(self._is_known, arrangements))):
+            raise InputError(
+                "No profile matches this cluster's devices at a tp and a batch that divide them and the batch of "
+                f"{self.stager.batch}. Check the device types in the profiles' names, or add profiles."
+            )
         whole = list(filter(self.is_whole, arrangements))
         if whole and len(whole) < len(arrangements) and (obstacle := self._obstacle()):
             self.notes.append(f"Pipelines, micro-batches and idle devices were not searched: {obstacle}")
             arrangements = whole
         with self.whole.timings.of("estimates"):
             return sorted(map(self._prospect, arrangements), key=lambda prospect: prospect.likely)
+
+    def _is_known(self, arrangement: Arrangement) -> bool:
+        sites, estimator = self.stager.sites, self.stager.estimator
+        pairs = ((crew, site) for crew in arrangement.crews for site in sites.of_replicas(crew))
+        return all(estimator.knows(*pair, arrangement.micro_batch) for pair in pairs)
 
     def _obstacle(self) -> str | None:
         if loss_of(self.whole.graph) is None:
@@ -99,7 +112,11 @@ class Search:
         stager, crews, laps = self.stager, arrangement.crews, arrangement.interleave
         count = stager.count(arrangement)
         sites = [stager.sites.of_replicas(crew) for crew in crews]
-        least = {site: stager.estimator.least(site, arrangement.micro_batch) for own in sites for site in own}
+        least = {
+            site: stager.estimator.least(crew, site, arrangement.micro_batch)
+            for crew, own in zip(crews, sites)
+            for site in own
+        }
         speed = {site: 1 / max(seconds.sum(), 1e-30) for site, seconds in least.items()}
         speeds = [sum(map(speed.__getitem__, own)) for own in sites]
         # Each segment must run somewhere for each micro-batch, and one micro-batch must go through them all.
@@ -141,7 +158,7 @@ class Search:
 
     def solve(self, arrangement: Arrangement, insist: bool = False) -> Outcome | None:
         stager = self.stager
-        if self.is_whole(arrangement):
+        if self.is_whole(arrangement) and not stager.profiled:
             (crew,) = arrangement.crews
             site = stager.sites.of(crew.ranks, crew.mesh)
             options = stager.sites.options_for(crew, site, arrangement.offload, 3 * stager.seconds_a_stage)

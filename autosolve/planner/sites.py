@@ -47,6 +47,7 @@ class Site:
     router: Router
     memory: int
     devices: frozenset[int]  # the kinds of machine
+    device_names: tuple[str, ...]
     choosers: dict[Hashable, Chooser] = field(default_factory=dict)
 
 
@@ -73,7 +74,9 @@ class Sites:
             if (mesh, runs) not in self._known:
                 costs = CostModel(self.cluster, mesh, self.options.copy_efficiency, ranks)
                 memory = costs.memory if self.options.memory_asked is None else self.options.memory_asked
-                self._known[mesh, runs] = Site(costs, Router(mesh, costs), memory, frozenset(kind for kind, _ in runs))
+                kinds = frozenset(kind for kind, _ in runs)
+                names = tuple({self.cluster.machines[self._kinds.index(kind)].device.name for kind in kinds})
+                self._known[mesh, runs] = Site(costs, Router(mesh, costs), memory, kinds, names)
             self._known[ranks, mesh] = self._known[mesh, runs]
         return self._known[ranks, mesh]
 

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -17,6 +18,7 @@ from autosolve.planner.cuts import Starts
 from autosolve.planner.estimates import Duty, Estimator
 from autosolve.planner.fitting import Fitter
 from autosolve.planner.outcomes import Outcome, Pricer, SolvedStage
+from autosolve.planner.profiled import ProfiledEstimator
 from autosolve.planner.sites import Arrangement, Crew, Site, Sites
 from autosolve.planner.workbench import Part, Result, Workbench
 from autosolve.program.blueprint import Adaptation
@@ -28,6 +30,8 @@ from autosolve.space.analysis import refine
 from autosolve.space.dataflow import Dataflow, Passes, Phase
 from autosolve.space.microbatches import MicroBatch, batch_size, micro_batch
 from autosolve.space.stages import Division, Segments
+from costmodels.profiles import Profiles
+from costmodels.units import format_bytes
 
 MAX_CUTS = 3  # tried for one arrangement, each corrected by what the last one's stages really took
 WORTH_A_CUT = 0.01  # of the step time
@@ -38,12 +42,14 @@ LEAST_SECONDS = 0.5  # of solving for a stage, when the time limit has run out
 class Stager:
     """Keeps what arrangements share: the graph for each size of micro-batch, the tables, and the solved stages."""
 
-    def __init__(self, whole: Workbench, seconds_a_stage: float = math.inf) -> None:
+    def __init__(self, whole: Workbench, seconds_a_stage: float = math.inf, profiles: Profiles | None = None) -> None:
         self.whole, self.options, self.timings = whole, whole.options, whole.timings
         self.sites, self.batch = Sites(whole.options), batch_size(whole.dataflow)
         self.deadline, self.seconds_a_stage = time.monotonic() + self.options.time_limit, seconds_a_stage
         with self.timings.of("analysis"):
-            self.estimator = Estimator(Segments(whole.dataflow), self.batch, self.options)
+            known = Segments(whole.dataflow), self.batch, self.options
+            self.profiled = profiles and ProfiledEstimator(*known, profiles)
+            self.estimator = self.profiled or Estimator(*known)
         self._micro: dict[int, tuple[MicroBatch, Segments]] = {}
         self._solved: dict[Hashable, list[tuple[float, Result | None]]] = defaultdict(list)
 
@@ -63,7 +69,7 @@ class Stager:
 
     def shares(self, crew: Crew, arrangement: Arrangement) -> tuple[int, ...]:
         sites = self.sites.of_replicas(crew)
-        seconds = [self.estimator.least(site, arrangement.micro_batch).sum() for site in sites]
+        seconds = [self.estimator.least(crew, site, arrangement.micro_batch).sum() for site in sites]
         return _shares(seconds, self.count(arrangement))
 
     def likely(self, arrangement: Arrangement, stage: int, starts: Floats, ends: Floats) -> Floats:
@@ -133,6 +139,10 @@ class Stager:
                 stage = self._stage(arrangement, index, dataflow, turns, insist)
             except InfeasibleError as error:
                 raise InfeasibleError(f"In pipeline stage {index}: {error}" if len(crews) > 1 else str(error)) from None
+            if stage and self.profiled:
+                sites = self.sites.of_replicas(crew)
+                stage = self.profiled.measured(stage, arrangement, division, sites, turns)
+                stage = stage if _fits(stage, sites, index, insist) else None
             if stage is None:
                 return None, {index: None}
             stages.append(replace(stage, shares=shares[index]))
@@ -166,6 +176,8 @@ class Stager:
                 return stage
         seconds = max(LEAST_SECONDS, min(self.seconds_a_stage, self.deadline - time.monotonic()))
         options = self.sites.options_for(crew, site, arrangement.offload, seconds)
+        if self.profiled:
+            options = replace(options, memory=sys.maxsize)
         fitter = Fitter(self.whole.part(options, Part(dataflow, passes, fullest, site.router, site.choosers)))
         result = fitter.best() if insist else fitter.search()
         self._solved[key].append((waiting, result))
@@ -187,7 +199,7 @@ class Stager:
                     programs[site] = adaptation.program(adaptation.choose())
                 theirs = [Turn(micro, Phase(phase.chunk - shift, phase.backward)) for micro, phase in own]
                 found = simulate_program(programs[site], site.costs, self.options.optimizer, theirs)
-                if found.peak_memory > site.memory and not insist:
+                if found.peak_memory > site.memory and not (insist or self.profiled):
                     return None
                 visits = {
                     visit._replace(phase=Phase(visit.phase.chunk + shift, visit.phase.backward)): seconds
@@ -195,6 +207,16 @@ class Stager:
                 }
                 simulations.append(replace(found, visits=visits))
         return replace(stage, simulations=simulations)
+
+
+def _fits(stage: SolvedStage, sites: list[Site], index: int, insist: bool) -> bool:
+    for simulation, site in zip(stage.simulations, sites):
+        if simulation.peak_memory > site.memory and insist:
+            raise InfeasibleError(
+                f"By the profiles, stage {index} needs {format_bytes(simulation.peak_memory)} of a device's "
+                f"{format_bytes(site.memory)}. Use more devices, or add profiles for a larger tp or a smaller batch."
+            )
+    return all(simulation.peak_memory <= site.memory for simulation, site in zip(stage.simulations, sites))
 
 
 def _shares(seconds: Sequence[float], count: int) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from costmodels.kernels import Stream
 from costmodels.model import CostModel
 
 
@@ -13,7 +12,7 @@ class Optimizer:
     temporaries: int  # such tensors that its step makes
 
     def seconds(self, costs: CostModel, parameter_bytes: float) -> float:
-        return costs.device_seconds(Stream(self.passes * parameter_bytes))
+        return costs.optimizer_step(self.passes * parameter_bytes)
 
 
 OPTIMIZERS = {

@@ -1,0 +1,39 @@
+"""Print the best plans over meshes, pipeline stages, micro-batches and offload. Needs no GPU."""
+
+import json
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from autosolve.cli.flags import add_model_flags, add_option_flags, devices_of, options_of
+from autosolve.errors import InputError
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    add_model_flags(parser)
+    add_option_flags(parser)
+    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="save the best plan, for Plan.load")
+    parser.add_argument("--profiles", metavar="FOLDER", type=Path, help="Metis profiles, to use in place of estimates")
+
+
+def run(flags: Namespace) -> int:
+    from costmodels.profiles import read_profiles
+
+    options = options_of(flags)
+    if flags.output and (flags.output.is_dir() or not flags.output.parent.is_dir()):
+        raise InputError(f"Cannot save the plan as {flags.output}. Give -o a file in a folder that exists.")
+    profiles = read_profiles(flags.profiles) if flags.profiles else None
+
+    from autosolve.cli.subjects import Subject
+    from autosolve.planner.api import ranked_plans
+    from autosolve.report.summary import as_json, ranking_text
+    from autosolve.runtime.world import running_cluster
+
+    with redirect_stdout(sys.stderr):  # a model may print
+        example = Subject.of(flags, devices_of(options) or running_cluster().size).build("meta")
+        plans = ranked_plans(*example, profiles, **options)
+    if flags.output:
+        plans[0].save(flags.output)
+    print(json.dumps(list(map(as_json, plans)), indent=2) if flags.json else f"{ranking_text(plans)}\n\n{plans[0]}")
+    return 0

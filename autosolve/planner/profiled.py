@@ -1,0 +1,122 @@
+"""Puts measured layer times and memory in the place of the cost model's."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from autosolve.errors import InputError
+from autosolve.planner.estimates import Duty, Estimator
+from autosolve.planner.options import Options
+from autosolve.planner.outcomes import SolvedStage
+from autosolve.planner.sites import Arrangement, Crew, Site
+from autosolve.program.instructions import Start
+from autosolve.program.schedules import Turn
+from autosolve.program.simulation import Simulation, visits_of
+from autosolve.solver.problem import Floats
+from autosolve.space.stages import Division, Segments
+from costmodels.profiles import Profile, Profiles
+
+
+class ProfiledEstimator(Estimator):
+    """Only data and tensor parallelism at a profiled width and micro-batch are known, so nothing else is searched."""
+
+    def __init__(self, segments: Segments, batch: int, options: Options, profiles: Profiles) -> None:
+        super().__init__(segments, batch, options)
+        self.profiles, blocks = profiles, int(self.is_block.sum())
+        example = next(iter(profiles.all.values()))
+        if len(example.seconds) != blocks + 2:
+            raise InputError(
+                f"{example.path} has an embedding, {len(example.seconds) - 2} blocks and a head, but the model has "
+                f"{blocks} blocks. Give the model that was profiled, as with --set layers={len(example.seconds) - 2}."
+            )
+        before = np.cumsum(self.is_block)
+        self._layer = np.where(self.is_block | (before < blocks), before, blocks + 1)
+        # A layer's figure goes to the heaviest of its segments.
+        weight = self._counts.sum(axis=1) + self.sizes.stored
+        self._carries = np.zeros(len(before))
+        for layer in set(self._layer):
+            self._carries[np.where(self._layer == layer, weight, -1).argmax()] = 1
+
+    def _profile(self, crew: Crew, site: Site, micro_batch: int) -> Profile | None:
+        recipe = crew.recipe
+        if not recipe or (recipe.cp or 1) > 1 or micro_batch % (recipe.dp or 1) or len(site.device_names) > 1:
+            return None
+        return self.profiles.get(site.device_names[0], recipe.tp or 1, micro_batch // (recipe.dp or 1))
+
+    def _of(self, crew: Crew, site: Site, micro_batch: int, figure: str) -> Floats:
+        spread: Floats = np.array(getattr(self._profile(crew, site, micro_batch), figure))[self._layer] * self._carries
+        return spread
+
+    def knows(self, crew: Crew, site: Site, micro_batch: int) -> bool:
+        return self._profile(crew, site, micro_batch) is not None
+
+    def least(self, crew: Crew, site: Site, micro_batch: int) -> Floats:
+        return self._of(crew, site, micro_batch, "seconds")
+
+    def likely(self, crew: Crew, site: Site, duty: Duty, starts: Floats, ends: Floats, laps: int = 1) -> Floats:
+        seconds, memory = (
+            sums[ends] - sums[starts]  # type: ignore[index]
+            for figure in ("seconds", "memory")
+            for sums in [np.concatenate(([0.0], self._of(crew, site, duty.micro_batch, figure).cumsum()))]
+        )
+        return np.where(memory * laps > site.memory, np.inf, seconds)
+
+    def measured(
+        self,
+        stage: SolvedStage,
+        arrangement: Arrangement,
+        division: Division,
+        sites: list[Site],
+        turns: list[list[Turn]],
+    ) -> SolvedStage:
+        spans = list(itertools.starmap(slice, itertools.pairwise([*division.starts, len(self._layer)])))
+        chunks = {turn.phase.chunk: spans[turn.phase.chunk] for turn in turns[0]}
+        size = arrangement.micro_batch
+        simulations = [
+            self._simulation(stage, own, site, size, chunks, taken)
+            for own, site, taken in zip(stage.simulations, sites, turns)
+        ]
+        profile = self._profile(stage.crew, sites[0], size)
+        assert profile is not None
+        leaving = {at: profile.leaving[self._layer[span.stop - 1]] for at, span in chunks.items() if profile.leaving}
+        return replace(stage, simulations=simulations, leaving=leaving)
+
+    def _simulation(
+        self,
+        stage: SolvedStage,
+        simulated: Simulation,
+        site: Site,
+        size: int,
+        chunks: dict[int, slice],
+        turns: list[Turn],
+    ) -> Simulation:
+        """A profile has one pass on one replica. What replicas exchange and what waits in a pipeline are simulated."""
+        crew = stage.crew
+        seconds, memory, parameters = (self._of(crew, site, size, name) for name in ("seconds", "memory", "parameters"))
+        phases = dict(
+            zip(sorted({turn.phase for turn in turns}, key=lambda one: one.order), stage.program.phases.values())
+        )
+        work = {phase: sum(one.seconds for one in own) for phase, own in phases.items()}
+        visits = {}
+        for visit in simulated.visits:
+            phase = visit.phase
+            part = work[phase] / (sum(own for other, own in work.items() if other.chunk == phase.chunk) or 1.0)
+            started = (one.exchange for one in phases[phase] if isinstance(one, Start))
+            reducing = sum(one.seconds for one in started if one.purpose == "gradients")
+            visits[visit] = float(seconds[chunks[phase.chunk]].sum() * part + reducing * visit.is_last)
+        profile = self._profile(crew, site, size)
+        assert profile is not None
+        own = [
+            np.concatenate([values[span] for span in chunks.values()]).sum() for values in (seconds, memory, parameters)
+        ]
+        compute = float(own[0] * len({turn.micro_batch for turn in turns}))
+        times = {
+            "compute": compute,
+            "copies": 0.0,
+            "communication": max(0.0, sum(map(visits.__getitem__, visits_of(turns))) - compute),
+            "optimizer": float(profile.optimizer_seconds * own[2] / parameters.sum()),
+        }
+        waiting = simulated.beside - simulated.bytes["optimizer"]
+        parts = {"profiled": int(own[1]), "waiting micro-batches": max(0, waiting)}
+        return replace(simulated, seconds=times, bytes=parts, visits=visits)
