@@ -1,6 +1,7 @@
 """torch's own operator samples (OpInfo), as functions of tensors for the checker."""
 
 import warnings
+from unittest import mock
 
 import torch
 from torch.utils import _pytree
@@ -38,6 +39,9 @@ def _as_function(info, sample):
     ]
 
 
+# Both walk the whole call stack, for reports that nobody reads here, and took half of these tests' time.
+@mock.patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
+@mock.patch("torch.manual_seed", torch.default_generator.manual_seed)
 def cases_of(name, dtype=None):
     """`(function, tensors)` for each small, dense sample of an operator."""
     info = OPERATORS[name]
