@@ -11,7 +11,7 @@ from autosolve.planner.sites import Arrangement, Crew, Sites
 from autosolve.planner.workbench import Result, Workbench
 from autosolve.program.blueprint import Blueprint
 from autosolve.program.instructions import Program
-from autosolve.program.pipelines import Roster, Span, Worker, simulate_turns
+from autosolve.program.pipelines import Delivery, Roster, Span, Worker, simulate_turns
 from autosolve.program.simulation import Simulation
 from autosolve.space.dataflow import Dataflow, Operation, Phase
 from autosolve.space.recomputation import block_names
@@ -89,6 +89,8 @@ class Outcome:
     roster: Roster | None = None
     spans: list[Span] = field(default_factory=list)
     statistics: tuple[str, ...] = ()  # modules that get a micro-batch's statistics in place of the batch's
+    joins: list[tuple[tuple[int, ...], float, float]] = field(default_factory=list)  # the stages, start and end
+    sites: Sites | None = None  # the prices and tables that its stages used
 
     @staticmethod
     def of(result: Result) -> "Outcome":
@@ -109,18 +111,19 @@ class Pricer:
         self.sites, self.stages, self.division = sites, stages, division
         self._firsts = [[ranks[0] for ranks in stage.crew.replicas] for stage in stages]
 
-    def outcome(self, arrangement: Arrangement, roster: Roster) -> Outcome:
+    def outcome(self, arrangement: Arrangement, roster: Roster, deliveries: list[Delivery] | None = None) -> Outcome:
         workers = {
             Worker(index, replica): simulation
             for index, stage in enumerate(self.stages)
             for replica, simulation in enumerate(stage.simulations)
         }
-        spans = simulate_turns(roster, workers, self._links())
+        spans = simulate_turns(roster, workers, self._links(), deliveries)
         done = [max(span.end for span in spans if span.worker.stage == index) for index in range(len(self.stages))]
-        joining = [0.0] * len(self.stages)
+        joining, joins = [0.0] * len(self.stages), []
         for holders, calls in self.joins().items():
             seconds = sum(seconds for _, seconds in calls)
             end = max(done[index] for index in holders) + seconds
+            joins.append((holders, end - seconds, end))
             for index in holders:
                 done[index], joining[index] = end, joining[index] + seconds
         busy = {worker: simulation.step_time + joining[worker.stage] for worker, simulation in workers.items()}
@@ -131,7 +134,7 @@ class Pricer:
         step = max(done) + max(simulation.seconds["optimizer"] for simulation in workers.values())
         if len(workers) > 1:
             parts["pipeline" if len(self.stages) > 1 else "waiting"] = max(0.0, step - sum(parts.values()))
-        return Outcome(self.stages, parts, busy, arrangement, self.division, roster, spans)
+        return Outcome(self.stages, parts, busy, arrangement, self.division, roster, spans, joins=joins, sites=self.sites)
 
     def message_bytes(self, message: Message) -> tuple[int, int]:
         """What a rank sends, and what a rank receives."""

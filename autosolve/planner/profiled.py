@@ -119,4 +119,4 @@ class ProfiledEstimator(Estimator):
         }
         waiting = simulated.beside - simulated.bytes["optimizer"]
         parts = {"profiled": int(own[1]), "waiting micro-batches": max(0, waiting)}
-        return replace(simulated, seconds=times, bytes=parts, visits=visits)
+        return replace(simulated, seconds=times, bytes=parts, visits=visits, basis=None)

@@ -49,11 +49,18 @@ class Lifetimes:
 
     def profile(self) -> list[int]:
         """Live bytes at each time."""
+        return [live + scratch for live, scratch in zip(self._live(self.born), self.scratch)]
+
+    def profile_of(self, part: str) -> list[int]:
+        """Only the "weights" or the "gradients"."""
+        return self._live({r: time for r, time in self.born.items() if self.parts.get(r) == part})
+
+    def _live(self, born: dict[int, int]) -> list[int]:
         change = [0] * (self.end + 2)
-        for register, time in self.born.items():
+        for register, time in born.items():
             change[time] += self.registers[register].bytes
             change[self.dies[register] + 1] -= self.registers[register].bytes
-        return [live + scratch for live, scratch in zip(itertools.accumulate(change), self.scratch)]
+        return list(itertools.accumulate(change))
 
     def carried(self) -> dict[Phase, int]:
         """The bytes that a micro-batch holds while it waits after each phase."""

@@ -116,8 +116,18 @@ class Roster:
 
     def __init__(self, shares: Sequence[Sequence[int]], interleave: int, count: int, training: bool) -> None:
         self.stages = len(shares)
-        self.order = schedule([len(own) for own in shares], interleave, count, training)
         self._replicas = [dealt(own, count) for own in shares]
+        if all(own == self._replicas[0] for own in self._replicas):
+            # Each replica then has a pipeline to itself.
+            lanes = [[at for at in range(count) if self._replicas[0][at] == own] for own in range(len(shares[0]))]
+            self.order = [
+                Turn(lane[turn.micro_batch], turn.phase)
+                for lane in lanes
+                for turn in schedule([1] * self.stages, interleave, len(lane), training)
+            ]
+        else:
+            widths = [math.ceil(sum(own) / min(filter(None, own))) for own in shares]
+            self.order = schedule(widths, interleave, count, training)
         self.turns: dict[Worker, list[Turn]] = defaultdict(list)
         for turn in self.order:
             self.turns[self.worker(*turn)].append(turn)
@@ -134,12 +144,24 @@ class Span(NamedTuple):
     end: float
 
 
+class Delivery(NamedTuple):
+    """The messages that a turn sends to one worker."""
+
+    sender: Worker
+    receiver: Worker
+    turn: Turn
+    start: float
+    end: float
+
+
 # For the messages from one phase to another, their seconds between two workers.
 Links = Mapping[tuple[Phase, Phase], Callable[[Worker, Worker], float]]
 
 
-def simulate_turns(roster: Roster, workers: Mapping[Worker, Simulation], links: Links) -> list[Span]:
-    """When each turn is taken. A message travels beside the work of both its ends."""
+def simulate_turns(
+    roster: Roster, workers: Mapping[Worker, Simulation], links: Links, deliveries: list[Delivery] | None = None
+) -> list[Span]:
+    """When each turn is taken. A message travels beside the work of both its ends, and is added to `deliveries`."""
     seconds = {
         turn: workers[worker].visits[visit]
         for worker, turns in roster.turns.items()
@@ -160,6 +182,11 @@ def simulate_turns(roster: Roster, workers: Mapping[Worker, Simulation], links: 
             arrivals[Turn(turn.micro_batch, received)].append(len(tasks))
             tasks.append(Task(f"{worker} to {other}", link(worker, other), (numbers[-1],)))
     timeline = simulate(tasks)
+    if deliveries is not None:
+        for turn, number in zip(roster.order, numbers):
+            for at, (received, _) in enumerate(outgoing[turn.phase], number + 1):
+                ends = roster.worker(*turn), roster.worker(turn.micro_batch, received)
+                deliveries.append(Delivery(*ends, turn, timeline.starts[at], timeline.ends[at]))
     return [
         Span(roster.worker(*turn), turn, timeline.starts[number], timeline.ends[number])
         for turn, number in zip(roster.order, numbers)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autosolve.program.instructions import Compute, Exchange, Finish, Instruction, Program, Start
@@ -22,12 +22,22 @@ class Visit(NamedTuple):
     is_last: bool
 
 
+class Basis(NamedTuple):
+    """What was simulated, from which a report draws the timeline."""
+
+    program: Program
+    costs: CostModel
+    state: int  # the optimizer's bytes on the device
+    scratch: int  # and those that it uses only while it steps
+
+
 @dataclass(frozen=True)
 class Simulation:
     seconds: dict[str, float]  # "compute", "copies", "communication" (what nothing hides) and "optimizer"
     bytes: dict[str, int]  # at the peak: "weights", "gradients", "optimizer" and "activations"
     beside: int  # the bytes that are no registers of the running pass: optimizer state, and waiting micro-batches
     visits: dict[Visit, float]  # the seconds of each
+    basis: Basis | None = field(default=None, compare=False, repr=False)  # none if the figures were measured
 
     @property
     def step_time(self) -> float:
@@ -77,22 +87,24 @@ def simulate_program(
         on_cpu = max((2 * size + before for before, size in zip([0, *trained], trained)), default=0)
         scratch = optimizer.temporaries * (on_cpu if costs.device_type == "cpu" else sum(trained))
     peak, waiting = _peak(program, turns, state, scratch)
-    return Simulation(seconds, peak, state + waiting, {visit: sum(own.values()) for visit, own in parts.items()})
+    visits = {visit: sum(own.values()) for visit, own in parts.items()}
+    return Simulation(seconds, peak, state + waiting, visits, Basis(program, costs, state, scratch))
 
 
-def _time(instructions: list[Instruction], costs: CostModel) -> dict[str, float]:
+def tasks_of(instructions: list[Instruction], costs: CostModel) -> tuple[list[Task], list[int]]:
+    """Also, for each instruction, the task on the compute stream that it is part of."""
     # A CPU rank's collectives take turns with its kernels on the same core.
     core = ("core",) if costs.device_type == "cpu" else ()
     tasks: list[Task] = []
     launched: dict[Exchange, int] = {}
-    busy = {"compute": 0.0, "copies": 0.0}
+    homes = []
     pending, after = 0.0, tuple[int, ...]()
     for instruction in instructions:
         if isinstance(instruction, Finish):
             tasks.append(Task("compute", pending, after, core))
             pending, after = 0.0, (launched[instruction.exchange],)
         pending += instruction.seconds
-        busy["compute" if isinstance(instruction, Compute) else "copies"] += instruction.seconds
+        homes.append(len(tasks))
         if isinstance(instruction, Start):
             exchange = instruction.exchange
             tasks.append(Task("compute", pending, after, core))
@@ -101,7 +113,14 @@ def _time(instructions: list[Instruction], costs: CostModel) -> dict[str, float]
                 Task(str(exchange.axes), exchange.seconds, (len(tasks) - 1,), core or (costs.medium(exchange.axes),))
             )
     tasks.append(Task("compute", pending, after, core))
-    waiting = max(0.0, simulate(tasks).seconds - busy["compute"] - busy["copies"]) if launched else 0.0
+    return tasks, homes
+
+
+def _time(instructions: list[Instruction], costs: CostModel) -> dict[str, float]:
+    tasks, busy = tasks_of(instructions, costs)[0], {"compute": 0.0, "copies": 0.0}
+    for instruction in instructions:
+        busy["compute" if isinstance(instruction, Compute) else "copies"] += instruction.seconds
+    waiting = max(0.0, simulate(tasks).seconds - busy["compute"] - busy["copies"]) if len(tasks) > 1 else 0.0
     return {"compute": float(busy["compute"]), "copies": float(busy["copies"]), "communication": float(waiting)}
 
 
