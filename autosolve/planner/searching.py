@@ -2,7 +2,10 @@
 
 import itertools
 import math
+import statistics
 import time
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,6 +30,8 @@ FEW_PLANS = 4  # nothing is pruned before there are this many to compare
 FEW_CUTS = 10  # on a small cluster, up to this many ways to cut are all tried
 PATIENCE = 5  # arrangements in a row that bring no gain, after which the search of a larger cluster ends
 GAIN = 0.005
+SAMENESS = 0.02  # of an estimate, added for each solved arrangement that shares a trait with it
+MOST_ERROR = 1.5
 STAGES_IN_TIME = 20  # no stage's solve takes more than this part of the time limit
 
 
@@ -34,6 +39,12 @@ class Prospect(NamedTuple):
     likely: float
     least: float
     arrangement: Arrangement
+
+
+def _traits(arrangement: Arrangement) -> tuple[Hashable, ...]:
+    crews = arrangement.crews
+    seating = tuple((crew.ranks[0], len(crew.ranks), len(crew.ranks) // math.prod(crew.mesh)) for crew in crews)
+    return seating, (seating, arrangement.micro_batch, arrangement.interleave), (crews[0].mesh[-1], arrangement.offload)
 
 
 class Search:
@@ -54,7 +65,7 @@ class Search:
         exact = [prospect for prospect in prospects if self._is_exact(prospect.arrangement)]
         self._try(exact)
         if not self.found:
-            self._try([prospect for prospect in prospects if prospect not in set(exact)])
+            self._try([prospect for prospect in prospects if not self._is_exact(prospect.arrangement)])
         if not self.found:
             self.found.append(self._last_resort(prospects))
         best = min(outcome.step_time for outcome in self.found)
@@ -139,22 +150,35 @@ class Search:
         return Prospect(float(likely), float(bound), arrangement)
 
     def _try(self, prospects: list[Prospect]) -> None:
-        since_gain = 0
+        waiting, since_gain = list(prospects), 0
+        errors: dict[Hashable, list[float]] = defaultdict(list)  # of the estimates, for each trait
+
+        def expected(prospect: Prospect) -> float:
+            """Corrected by how like arrangements turned out. One that is like none so far gets a small start."""
+            known = [errors[trait] for trait in _traits(prospect.arrangement)]
+            corrections = [statistics.fmean(own) + SAMENESS * len(own) if own else typical for own in known]
+            return prospect.likely * statistics.fmean(corrections)
+
         with progress_line() as show:
-            for number, prospect in enumerate(prospects):
+            while waiting:
                 best = min((outcome.step_time for outcome in self.found), default=math.inf)
-                if len(self.found) >= FEW_PLANS and prospect.least >= best:
-                    continue
                 is_late = time.monotonic() > self.stager.deadline and self._solved > 0
                 if is_late or (not self.is_small and since_gain >= PATIENCE * (1 if self.found else 2)):
-                    self._left_out += prospects[number:]
-                    return
+                    break
+                typical = min(itertools.chain(*errors.values()), default=1.0)
+                prospect = waiting.pop(int(np.argmin(list(map(expected, waiting)))))
+                if len(self.found) >= FEW_PLANS and prospect.least >= best:
+                    continue
                 so_far = f"best step {format_seconds(best)}" if self.found else "no plan yet"
                 show(f"Searching: {self._solved} of {len(prospects)} arrangements solved, {so_far}")
                 outcome = self.solve(prospect.arrangement)
                 self._solved += 1
                 self.found += [outcome] if outcome else []
                 since_gain = 0 if outcome and outcome.step_time < (1 - GAIN) * best else since_gain + 1
+                error = min(outcome.step_time / prospect.likely if outcome else math.inf, MOST_ERROR * typical)
+                for trait in _traits(prospect.arrangement):
+                    errors[trait].append(error)
+        self._left_out += waiting
 
     def solve(self, arrangement: Arrangement, insist: bool = False) -> Outcome | None:
         stager = self.stager

@@ -156,7 +156,7 @@ class Stager:
     def _stage(
         self, arrangement: Arrangement, index: int, dataflow: Dataflow, turns: list[list[Turn]], insist: bool
     ) -> SolvedStage | None:
-        """Solved for the replica with the least memory, and priced for each."""
+        """Solved for the replica that takes the most, within the least memory of any, and priced for each."""
         crews, crew = arrangement.crews, arrangement.crews[index]
         sites = self.sites.of_replicas(crew)
         waiting = max(map(in_flight, turns))
@@ -165,9 +165,9 @@ class Stager:
         passes = Passes(
             max(len({turn.micro_batch for turn in own}) for own in turns), waiting / arrangement.interleave, link
         )
-        site = min(sites, key=lambda site: site.memory)
+        site, memory = sites[turns.index(max(turns, key=len))], min(site.memory for site in sites)
         shape = tuple((op.group, op.pin, op.chunk // len(crews)) for op in dataflow.operations)
-        key = site, crew.axes, crew.recipe, arrangement.micro_batch, arrangement.offload, passes.times, shape
+        key = site, memory, crew.axes, crew.recipe, arrangement.micro_batch, arrangement.offload, passes.times, shape
         for solved_for, result in self._solved[key]:
             if result is None and solved_for <= waiting and not insist:
                 return None
@@ -176,8 +176,7 @@ class Stager:
                 return stage
         seconds = max(LEAST_SECONDS, min(self.seconds_a_stage, self.deadline - time.monotonic()))
         options = self.sites.options_for(crew, site, arrangement.offload, seconds)
-        if self.profiled:
-            options = replace(options, memory=sys.maxsize)
+        options = replace(options, memory=sys.maxsize if self.profiled else memory)
         fitter = Fitter(self.whole.part(options, Part(dataflow, passes, fullest, site.router, site.choosers)))
         result = fitter.best() if insist else fitter.search()
         self._solved[key].append((waiting, result))

@@ -24,21 +24,22 @@ def dealt(shares: Sequence[int], count: int) -> list[int]:
     return replicas
 
 
-def schedule(replicas: Sequence[int], interleave: int, count: int, training: bool = True) -> list[Turn]:
+def schedule(widths: Sequence[int], interleave: int, count: int, training: bool = True) -> list[Turn]:
     """All turns of all stages, in an order in which they could run one after another.
 
     Ranks that each keep to that order, in their work and in their messages, cannot wait for each other in a circle.
+    A stage's width is how many micro-batches it takes to keep all of its replicas at work.
     """
-    stages = len(replicas)
+    stages = len(widths)
     last = stages * interleave - 1
     # Micro-batches go through each chunk in groups, one micro-batch for each stage.
     groups = [range(first, min(first + stages, count)) for first in range(0, count, stages)]
     forward = [(micro, lap) for group in groups for lap in range(interleave) for micro in group]
     backward = [(micro, interleave - 1 - lap) for micro, lap in forward] if training else []
     if interleave == 1:
-        depth = [sum(replicas[stage:]) for stage in range(stages - 1)] + [1]
+        depth = [sum(widths[stage:]) for stage in range(stages - 1)] + [1]
     else:
-        depth = [(2 * (stages - stage) - 1 + (interleave - 1) * stages) * max(replicas) for stage in range(stages)]
+        depth = [(2 * (stages - stage) - 1 + (interleave - 1) * stages) * max(widths) for stage in range(stages)]
     started, ended = [0] * stages, [0] * stages
     done: set[Turn] = set()
 
