@@ -6,13 +6,43 @@ import csv
 import io
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from benchmarks.measurements import Row, predict, read_table
+from benchmarks.measurements import Row, parsed, predict, read_cells, read_row
 from costmodels import catalogue
 from costmodels.errors import InputError
 from costmodels.files import write_atomically
+from costmodels.hardware import parse_count
+
+if TYPE_CHECKING:
+    from benchmarks.steps import Step
+
+Point = tuple[str, float, float]  # source, measured, predicted
+
+
+class Findings(NamedTuple):
+    columns: dict[str, list[str]]
+    report: str
+    panels: dict[str, list[Point]]
+
+
+def _error_table(groups: Mapping[str, list[float]], counted: str = "rows") -> str:
+    lines = [f"{'':26}{counted:>6}{'median':>9}{'mean':>9}{'worst':>9}"]
+    for name, group in groups.items():
+        lines.append(
+            f"{name:26}{len(group):6}{statistics.median(group):9.1%}{statistics.mean(group):9.1%}{max(group):9.1%}"
+        )
+    return "\n".join(lines)
+
+
+def _by_source(errors: Iterable[tuple[str, float]]) -> dict[str, list[float]]:
+    groups, every = defaultdict(list), []
+    for source, error in errors:
+        groups[f"source {source}"].append(error)
+        every.append(error)
+    return {**groups, "all": every} if every else {}
 
 
 def error_report(rows: list[Row], predicted: list[float]) -> str:
@@ -22,12 +52,34 @@ def error_report(rows: list[Row], predicted: list[float]) -> str:
     for label in (lambda row: f"source {row.source}", lambda row: f"op {row.op}", lambda row: "all"):
         for row, error in errors:
             groups[label(row)].append(error)
-    lines = [f"{'':26}{'rows':>6}{'median':>9}{'mean':>9}{'worst':>9}"]
-    for name, group in groups.items():
-        lines.append(
-            f"{name:26}{len(group):6}{statistics.median(group):9.1%}{statistics.mean(group):9.1%}{max(group):9.1%}"
-        )
-    return "\n".join(lines)
+    return _error_table(groups)
+
+
+def regrets(steps: Sequence["Step"], seconds: Sequence[float]) -> list[tuple[str, float]]:
+    """For each group of two or more measured layouts, how much slower the one ranked first was than the best.
+
+    Of layouts that tie for first, the slowest counts.
+    """
+    groups = defaultdict(list)
+    for step, own in zip(steps, seconds):
+        if step.group and step.measured:
+            groups[step.source, step.group].append((-own, step.measured))
+    return [
+        (source, max(layouts)[1] / min(measured for _, measured in layouts) - 1)
+        for (source, _), layouts in groups.items()
+        if len(layouts) > 1
+    ]
+
+
+def step_report(steps: Sequence["Step"], seconds: Sequence[float], peaks: Sequence[float] = ()) -> str:
+    times = [(step.source, abs(own / step.measured - 1)) for step, own in zip(steps, seconds) if step.measured]
+    memory = [(step.source, abs(own / step.peak - 1)) for step, own in zip(steps, peaks) if step.peak]
+    parts = (
+        ("Step time", times, "rows"),
+        ("The layout ranked first, against the measured best of its group", regrets(steps, seconds), "groups"),
+        ("Peak memory", memory, "rows"),
+    )
+    return "\n\n".join(f"{title}\n{_error_table(_by_source(own), counted)}" for title, own, counted in parts if own)
 
 
 def _as_text(cell: str) -> str:
@@ -35,36 +87,58 @@ def _as_text(cell: str) -> str:
     return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def _table(rows: list[Row], predicted: list[float]) -> str:
+def _table(rows: list[dict[str, str]], predicted: Mapping[str, list[str]]) -> str:
     output = io.StringIO()
-    columns = [column for column in rows[0].cells if column != "predicted_time_us"]
+    columns = [column for column in rows[0] if column not in predicted]
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerow([*map(_as_text, columns), "predicted_time_us"])
-    for row, seconds in zip(rows, predicted):
-        writer.writerow([*(_as_text(row.cells[column]) for column in columns), f"{seconds * 1e6:.3f}"])
+    writer.writerow([*map(_as_text, columns), *predicted])
+    for cells, *own in zip(rows, *predicted.values()):
+        writer.writerow([*(_as_text(cells[column]) for column in columns), *own])
     return output.getvalue()
 
 
-def _plot(rows: list[Row], predicted: list[float], path: Path) -> str:
+def _plot(panels: Mapping[str, list[Point]], path: Path) -> str:
     try:
         from matplotlib.figure import Figure
     except ImportError:
         return "No plot: install the bench extra, which brings matplotlib."
-    figure = Figure(figsize=(6, 6), layout="constrained")
-    axes = figure.subplots()
-    points = defaultdict(list)
-    for row, seconds in zip(rows, predicted):
-        if row.measured:
-            points[row.source].append((row.measured * 1e6, seconds * 1e6))
-    for source, pairs in points.items():
-        axes.loglog(*zip(*pairs), ".", markersize=3, label=source.replace("$", r"\$") or "measured")
-    axes.axline((1, 1), (10, 10), color="black", linewidth=0.5)
-    axes.set(xlabel="measured (us)", ylabel="predicted (us)")
-    axes.legend()
+    figure = Figure(figsize=(5 * len(panels), 5), layout="constrained")
+    colours: dict[str, str] = {}
+    for axes, (quantity, points) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items()):
+        for source in dict.fromkeys(source for source, _, _ in points):
+            pairs = [point[1:] for point in points if point[0] == source]
+            colour = colours.setdefault(source, f"C{len(colours)}")
+            axes.loglog(*zip(*pairs), ".", markersize=4, color=colour, label=source.replace("$", r"\$") or "measured")
+        least = min(measured for _, measured, _ in points)
+        axes.axline((least, least), (1.01 * least, 1.01 * least), color="black", linewidth=0.5)
+        axes.set(xlabel=f"measured {quantity}", ylabel=f"predicted {quantity}")
+        axes.legend()
     image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=150)
+    figure.savefig(image, format="png", dpi=100)
     write_atomically(path, image.getvalue())
     return f"Plot: {path}"
+
+
+def _of_timings(lines: dict[str, dict[str, str]]) -> Findings:
+    rows = parsed(lines, read_row)
+    predicted = predict(rows, catalogue.fitted())
+    points = [(row.source, row.measured * 1e6, own * 1e6) for row, own in zip(rows, predicted) if row.measured]
+    columns = {"predicted_time_us": [f"{own * 1e6:.3f}" for own in predicted]}
+    return Findings(columns, error_report(rows, predicted), {"time (us)": points})
+
+
+def _of_steps(lines: dict[str, dict[str, str]], processes: int | None) -> Findings:
+    from benchmarks.steps import predict_steps, read_step  # these import torch
+
+    steps = parsed(lines, read_step)
+    seconds, peaks = zip(*predict_steps([step.run for step in steps], processes))
+    columns = {
+        "predicted_step_time_s": [f"{own:.6g}" for own in seconds],
+        "predicted_peak_allocated_gib": [f"{own / 2**30:.6g}" for own in peaks],
+    }
+    times = [(step.source, step.measured, own) for step, own in zip(steps, seconds) if step.measured]
+    memory = [(step.source, step.peak / 2**30, own / 2**30) for step, own in zip(steps, peaks) if step.peak]
+    return Findings(columns, step_report(steps, seconds, peaks), {"step time (s)": times, "peak memory (GiB)": memory})
 
 
 @contextlib.contextmanager
@@ -78,18 +152,22 @@ def exit_on_bad_input(parser: argparse.ArgumentParser) -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("table", type=Path, help="a CSV file of collectives or of kernels")
+    parser.add_argument("table", type=Path, help="a CSV file of steps, of collectives or of kernels")
     parser.add_argument(
         "--out", type=Path, required=True, help="the same rows with predictions; the plot goes beside it"
     )
+    parser.add_argument("--processes", type=parse_count, help="that predict steps; default: one for each core, up to 8")
     arguments = parser.parse_args(argv)
     with exit_on_bad_input(parser):
-        rows = read_table(arguments.table)
-        predicted = predict(rows, catalogue.fitted())
-        write_atomically(arguments.out, _table(rows, predicted))
-        if any(row.measured for row in rows):
-            print(error_report(rows, predicted))
-            print(_plot(rows, predicted, arguments.out.with_name(arguments.out.name.removesuffix(".csv") + ".png")))
+        lines, out = read_cells(arguments.table), arguments.out
+        if out.is_dir() or not out.parent.is_dir():  # found now, and not after minutes of work
+            raise InputError(f"Cannot write {out}. Give --out a file in a folder that exists.")
+        rows = list(lines.values())
+        found = _of_steps(lines, arguments.processes) if "global_batch" in rows[0] else _of_timings(lines)
+        write_atomically(out, _table(rows, found.columns))
+        if panels := {quantity: points for quantity, points in found.panels.items() if points}:
+            print(found.report)
+            print(_plot(panels, out.with_name(out.name.removesuffix(".csv") + ".png")))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from costmodels import Cluster, catalogue
 from costmodels.collectives import KINDS
@@ -18,6 +18,7 @@ from costmodels.kernels import Attention, Matmul, Stream
 from costmodels.model import CostModel
 from costmodels.nodes import SHORT_DTYPES, located
 
+Parsed = TypeVar("Parsed")
 LIMIT_BYTES = 16 * 2**20
 # The machines behind the published rows that are not their GPU's reference machine: (source, GPU) -> network.
 NETWORKS = (
@@ -60,6 +61,19 @@ class Row:
 
 def read_table(path: Path) -> list[Row]:
     """The rows of a table of collectives or of kernels, told apart by their columns."""
+    return parsed(read_cells(path), read_row)
+
+
+def parsed(lines: dict[str, dict[str, str]], parse: Callable[[dict[str, str]], Parsed]) -> list[Parsed]:
+    rows = []
+    for place, cells in lines.items():
+        with located(place):
+            rows.append(parse(cells))
+    return rows
+
+
+def read_cells(path: Path) -> dict[str, dict[str, str]]:
+    """Each row's cells by their column, under the row's file and line."""
     text = read_text(path, LIMIT_BYTES)
     first_line = text.lstrip().partition("\n")[0]
     reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=first_line.count), skipinitialspace=True)
@@ -70,15 +84,10 @@ def read_table(path: Path) -> list[Row]:
     if len(lines) < 2:
         raise InputError(f"{path} needs a header and at least one row.")
     header = [name.strip().lower() for name in lines[0][1]]
-    if "global_batch" in header:
-        raise InputError(f"{path} is a table of training steps. Only collectives and kernels can be predicted so far.")
-    rows = []
     for number, line in lines[1:]:
-        with located(f"{path}, line {number}"):
-            if len(line) != len(header):
-                raise InputError(f"{len(line)} cells under a header of {len(header)}.")
-            rows.append(_row(dict(zip(header, line))))
-    return rows
+        if len(line) != len(header):
+            raise InputError(f"{path}, line {number}: {len(line)} cells under a header of {len(header)}.")
+    return {f"{path}, line {number}": dict(zip(header, line)) for number, line in lines[1:]}
 
 
 def predict(rows: list[Row], constants: catalogue.Tables) -> list[float]:
@@ -87,7 +96,7 @@ def predict(rows: list[Row], constants: catalogue.Tables) -> list[float]:
     return [row.price(model(row.setting)) for row in rows]
 
 
-def _cell(cells: dict[str, str], column: str, parse: Callable[[str], Any] = str) -> Any:
+def cell(cells: dict[str, str], column: str, parse: Callable[[str], Any] = str) -> Any:
     if column not in cells:
         raise InputError(f"The column {column!r} is missing.")
     with located(column):
@@ -98,29 +107,29 @@ def _size(text: str) -> int:
     return 0 if text == "0" else math.ceil(parse_positive(text))
 
 
-def _row(cells: dict[str, str]) -> Row:
-    source, op = cells.get("source", "").strip(), _cell(cells, "op").lower()
-    gpu = _cell(cells, "gpu", catalogue.full_name)
-    measured = _cell(cells, "time_us", parse_positive) * 1e-6 if cells.get("time_us", "").strip() else None
+def read_row(cells: dict[str, str]) -> Row:
+    source, op = cells.get("source", "").strip(), cell(cells, "op").lower()
+    gpu = cell(cells, "gpu", catalogue.full_name)
+    measured = cell(cells, "time_us", parse_positive) * 1e-6 if cells.get("time_us", "").strip() else None
     if "size_bytes" not in cells:
         return Row(cells, source, op, Setting(gpu), _kernel_price(op, cells), measured)
     kind = "send" if op == "send_recv" else op
     if kind not in KINDS:
         raise unknown_name("collective", op, KINDS)
-    ranks, machines, width = (_cell(cells, column, parse_count) for column in ("ranks", "nodes", "gpus_per_node"))
+    ranks, machines, width = (cell(cells, column, parse_count) for column in ("ranks", "nodes", "gpus_per_node"))
     if ranks != machines * width:
         raise InputError(f"{ranks} ranks are not {machines} nodes of {width} GPUs.")
     network = next((entry[2:] for entry in NETWORKS if entry[:2] == (source.lower(), gpu)), (None, None))
-    size = _cell(cells, "size_bytes", _size)
+    size = cell(cells, "size_bytes", _size)
     setting = Setting(gpu, machines, width, *network)
     return Row(cells, source, op, setting, lambda model: model.collective(kind, (0,), size), measured)
 
 
 def _kernel_price(op: str, cells: dict[str, str]) -> Callable[[CostModel], float]:
     def sizes(*columns: str) -> list[int]:
-        return [_cell(cells, column, _size) for column in columns]
+        return [cell(cells, column, _size) for column in columns]
 
-    dtype = _cell(cells, "dtype").lower()
+    dtype = cell(cells, "dtype").lower()
     dtype = dict(zip(SHORT_DTYPES, DTYPES)).get(dtype, dtype)
     if dtype not in DTYPES:
         raise unknown_name("dtype", dtype, SHORT_DTYPES)

@@ -31,6 +31,7 @@ class Attention:
     dtype: str
     density: float
     backward: bool
+    early: bool = False  # by a kernel from before FlashAttention-2
 
     @property
     def flops(self) -> float:

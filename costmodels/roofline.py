@@ -60,6 +60,7 @@ def _attention(device: Device, kernel: Attention) -> float:
     units = device.multiprocessors
     rows = kernel.batch * kernel.heads * kernel.queries
     rate = device.peak_flops(kernel.dtype) * device.attention_efficiency
+    rate *= device.early_attention_efficiency if kernel.early else 1
     per_row = 4 * kernel.keys * kernel.head_dim / rate
     all_tiles = rows * (per_row * kernel.density + device.attention_tile_latency / (_QUERY_TILE * units))
     # However few tiles there are, the one that sees every key runs on one multiprocessor.

@@ -31,6 +31,9 @@ class Timeline:
 def simulate(tasks: Sequence[Task]) -> Timeline:
     """Runs each stream in list order. While n tasks name a medium, each runs at 1/n of its speed."""
     queues = _queues(tasks)
+    sharers = {(medium, task.stream) for task in tasks for medium in task.media}
+    if len(sharers) == len(dict(sharers)):
+        return _unshared(tasks)
     starts = [0.0] * len(tasks)
     ends = [math.inf] * len(tasks)
     running: dict[int, float] = {}  # task -> when it ends if its slowdown stays
@@ -68,6 +71,22 @@ def simulate(tasks: Sequence[Task]) -> Timeline:
         for medium in set(tasks[index].media):
             users[medium] -= 1
             sharing_changed = True
+
+
+def _unshared(tasks: Sequence[Task]) -> Timeline:
+    """Where no two streams name one medium, nothing slows a task that has started."""
+    starts: list[float] = []
+    ends: list[float] = []
+    free: dict[str, float] = {}
+    for stream, seconds, after, _ in tasks:
+        start = free.get(stream, 0.0)
+        for earlier in after:
+            if ends[earlier] > start:
+                start = ends[earlier]
+        starts.append(start)
+        ends.append(start + seconds)
+        free[stream] = ends[-1]
+    return Timeline(tuple(starts), tuple(ends))
 
 
 def _queues(tasks: Sequence[Task]) -> dict[str, deque[int]]:

@@ -1,0 +1,214 @@
+"""Published training steps, and what the built-in decoder, a recipe and the simulator make of each."""
+
+import math
+import multiprocessing
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from autosolve.capture import Precision
+from autosolve.models.config import DecoderConfig
+from autosolve.models.decoder import Decoder
+from autosolve.planner import api
+from autosolve.planner.options import Options, settle
+from autosolve.planner.outcomes import Outcome
+from autosolve.planner.replays import Replayer, replay
+from autosolve.report.progress import progress_line
+from autosolve.space.optimizers import OPTIMIZERS, Optimizer
+from autosolve.space.recipes import Recipe
+from autosolve.space.stacks import Stack
+from benchmarks.measurements import cell
+from costmodels import Cluster, catalogue
+from costmodels.errors import InputError
+from costmodels.hardware import MAX_DEVICES, parse_count, parse_positive, unknown_name
+from costmodels.nodes import located
+
+MAX_LAYERS = 1024
+MAX_TURNS = 2**20  # micro-batches times chunks
+EXAMPLE_BATCH = MAX_DEVICES + 1  # larger than any micro-batch, so that one capture serves all
+# One kernel reads the weight, the gradient and both moments and writes three of them. Clipping reads the gradient,
+# scaling it takes a read and a write, and so does the loss scale of float16.
+FUSED_ADAM = Optimizer(states=2, passes=12, temporaries=0)
+
+
+class Job(NamedTuple):
+    """What one capture serves."""
+
+    model: DecoderConfig
+    length: int
+    gpu: str
+    per_machine: int
+    network: float | None  # bytes a second for each machine, if known
+    precision: Precision
+    optimizer: Optimizer
+    stack: Stack
+    recompute: str
+
+    def options(self, devices: int, constants: catalogue.Tables | None = None) -> Options:
+        machine = catalogue.figures(self.gpu, self.per_machine, constants)
+        machine |= {"network_bandwidth": self.network} if self.network else {}
+        cluster = Cluster.from_dict({"nodes": [machine | {"count": math.ceil(devices / self.per_machine)}]})
+        return replace(
+            settle(cluster, memory=2**60, time_limit=1e6),
+            **{name: getattr(self, name) for name in ("precision", "optimizer", "stack", "recompute")},
+            even_stages=True,
+        )
+
+
+class Run(NamedTuple):
+    """All that a prediction is made from."""
+
+    job: Job
+    recipe: Recipe
+    passes: int
+    devices: int
+
+
+class Prediction(NamedTuple):
+    seconds: float
+    peak: float  # bytes
+
+    @staticmethod
+    def of(outcome: Outcome) -> "Prediction":
+        return Prediction(outcome.step_time, max(stage.simulations[0].peak_memory for stage in outcome.stages))
+
+
+@dataclass(frozen=True)
+class Step:
+    cells: dict[str, str]
+    source: str
+    group: str
+    run: Run
+    measured: float | None  # seconds
+    peak: float | None  # bytes
+
+
+def software(recipe: Recipe, recompute: str, flash: bool, half: torch.dtype) -> tuple[Stack, Precision, Optimizer]:
+    """The table does not name the software, so it is told from what the run used. docs/cost-models.md lists these."""
+    stack = Stack(eager=True, whole_blocks=recompute == "full", keeps_shards=True)
+    shards_gradients = (recipe.zero or 0) > 1
+    if not flash:  # Megatron-LM and DeepSpeed, before flash attention
+        return replace(stack, overlaps=False, buckets=not shards_gradients), Precision(half, half), FUSED_ADAM
+    if shards_gradients and recipe.tp == recipe.pp == recipe.cp == 1:  # PyTorch's FSDP
+        return replace(stack, early_attention=True), Precision(half, half), OPTIMIZERS["adamw"]
+    # Megatron-LM with Transformer Engine
+    return replace(stack, overlaps=False, fuses=True, balances_context=True), Precision(half, torch.float32), FUSED_ADAM
+
+
+def read_step(cells: dict[str, str]) -> Step:
+    def count(column: str, default: int | None = None) -> int:
+        return int(cell(cells, column, parse_count)) if default is None or cells.get(column, "").strip() else default
+
+    def figure(column: str, unit: float) -> float | None:
+        return cell(cells, column, parse_positive) * unit if cells.get(column, "").strip() else None
+
+    def word(column: str, *known: str) -> str:
+        """The first is the default."""
+        text = cells.get(column, "").strip().lower().removesuffix(".0") or known[0]
+        if text not in known:
+            raise unknown_name(column, text, known)
+        return text
+
+    def flag(column: str) -> bool:
+        return word(column, "0", "1", "false", "true") in ("1", "true")
+
+    layers, hidden, heads, length = map(count, ("layers", "hidden", "heads", "seq"))
+    gated, flash = flag("gated_mlp"), word("attention", "flash", "plain") == "flash"
+    model = DecoderConfig(
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        kv_heads=count("kv_heads", heads),
+        ffn=count("ffn", 4 * hidden),
+        vocab=count("vocab"),
+        gated=gated,
+        rms_norm=gated,
+        rotary=gated,
+        positions=length,
+        bias=not gated,
+        tied=flag("tied_embeddings"),
+        flash=flash,
+    )
+    dp, tp, pp, cp, laps = (count(column, 1) for column in ("dp", "tp", "pp", "cp", "virtual_stages"))
+    size, passes, devices = count("micro_batch"), count("grad_accum", 1), dp * tp * pp * cp
+    if count("gpus", devices) != devices:
+        raise InputError(f"dp={dp} x tp={tp} x pp={pp} x cp={cp} makes {devices} GPUs, but gpus is {count('gpus')}.")
+    if count("global_batch") != size * passes * dp:
+        raise InputError(f"global_batch is not micro_batch x grad_accum x dp, which is {size * passes * dp}.")
+    if layers > MAX_LAYERS or passes * pp * laps > MAX_TURNS:
+        raise InputError(f"The limits are {MAX_LAYERS:,} layers, and {MAX_TURNS:,} micro-batches times stages.")
+    if pp > layers:
+        raise InputError(f"pp={pp} is more than the {layers} layers.")
+    recipe = Recipe(
+        dp=dp,
+        tp=tp,
+        pp=pp,
+        cp=cp,
+        zero=int(word("zero_stage", *"0123")),
+        sequence_parallel=flag("sequence_parallel"),
+        micro_batch=size,
+        interleave=min(laps, layers // pp) if pp > 1 else 1,
+    )
+    half = torch.float16 if word("dtype", "fp16", "bf16") == "fp16" else torch.bfloat16
+    recompute = word("recompute", "none", "selective", "full")
+    stack, precision, optimizer = software(recipe, recompute, flash, half)
+    gpu, network = cell(cells, "gpu", catalogue.full_name), figure("network_gbit_per_node", 1e9 / 8)
+    job = Job(model, length, gpu, count("gpus_per_node", 8), network, precision, optimizer, stack, recompute)
+    source, group = (cells.get(column, "").strip() for column in ("source", "group"))
+    measured = figure("step_time_s", 1), figure("peak_allocated_gib", 2**30)
+    return Step(cells, source, group, Run(job, recipe, passes, devices), *measured)
+
+
+def solve(runs: Sequence[Run]) -> Iterator[tuple[Run, Outcome, Replayer]]:
+    """For runs of one job. Those that differ only in their number of micro-batches share a solution."""
+    job = runs[0].job
+    with torch.device("meta"):
+        model, tokens = Decoder(job.model), torch.zeros(EXAMPLE_BATCH, job.length, dtype=torch.long)
+    alike = defaultdict(list)
+    for run in runs:
+        alike[run.recipe, run.passes > 1].append(run)
+    with api.planning():
+        options = job.options(max(run.devices for run in runs))
+        replayer = Replayer(api.workbench(model, (tokens, tokens), None, options))
+    for (recipe, accumulates), own in alike.items():
+        with api.planning(), located(recipe):
+            solved = replayer.solve(recipe, accumulates)
+        yield from ((run, solved, replayer) for run in own)
+
+
+def by_job(runs: Sequence[Run]) -> list[list[Run]]:
+    """The longest first."""
+    jobs: dict[Hashable, list[Run]] = defaultdict(list)
+    for run in dict.fromkeys(runs):
+        jobs[run.job].append(run)
+    return sorted(jobs.values(), key=lambda own: -len(own) * own[0].job.model.layers)
+
+
+def _predict_job(runs: list[Run]) -> dict[Run, Prediction]:
+    return {run: Prediction.of(replay(solved, run.passes, replayer.sites)) for run, solved, replayer in solve(runs)}
+
+
+def _in_processes(jobs: list[list[Run]], processes: int) -> Iterator[dict[Run, Prediction]]:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        try:
+            yield from (done.result() for done in as_completed([pool.submit(_predict_job, job) for job in jobs]))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def predict_steps(runs: Sequence[Run], processes: int | None = None) -> list[Prediction]:
+    """By default in a process for each core, if there are enough runs to pay for starting them."""
+    jobs = by_job(runs)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    processes = min(processes or min(cores, 8, len(runs) // 10), len(jobs))
+    found: dict[Run, Prediction] = {}
+    with progress_line() as show:
+        for more in _in_processes(jobs, processes) if processes > 1 else map(_predict_job, jobs):
+            found |= more
+            show(f"Predicted {len(found)} of {len(set(runs))} steps")
+    return [found[run] for run in runs]
