@@ -45,6 +45,11 @@ class CostModel:
             for share in [copy_efficiency or device.copy_efficiency]
         )
         self.memory = int(min(device.memory for device in self._devices) * (1 - MEMORY_RESERVE))
+        # A machine's devices share its memory, cores and disk equally, whichever mesh they are in.
+        self.host_memory = min(machine.host_memory // machine.devices for machine in machines.values())
+        self._host_rate = min(machine.host_memory_bandwidth / machine.devices for machine in machines.values())
+        self._disk_rate = min(machine.disk_bandwidth / machine.devices for machine in machines.values())
+        self._host_link_rate = min(machine.host_bandwidth for machine in machines.values())
         self.device_type = "cpu" if any(device.device_type == "cpu" for device in self._devices) else "cuda"
         self.launch_seconds = max(device.launch_latency for device in self._devices)
         self.has_measured_operators = any(device.name in cluster.operators for device in self._devices)
@@ -84,6 +89,22 @@ class CostModel:
             device.optimizer_latency + device.optimizer_slowdown * device_seconds(device, Stream(nbytes))
             for device in self._devices
         )
+
+    def eager_seconds(self, kernels: int, collectives: int) -> float:
+        """The host's time to start these from eager PyTorch, through modules, hooks and autograd."""
+        return max(kernels * one.eager_latency + collectives * one.eager_collective_latency for one in self._devices)
+
+    def host_step(self, nbytes: float) -> float:
+        """As `optimizer_step`, on a device's share of its host. A CPU rank is its own host."""
+        return self.optimizer_step(nbytes) if self.device_type == "cpu" else nbytes / self._host_rate
+
+    def host_transfer(self, nbytes: float) -> float:
+        """Seconds to copy between a device and pinned host memory, either way."""
+        return self.launch_seconds + nbytes / self._host_link_rate
+
+    def disk(self, nbytes: float) -> float:
+        """Seconds to read or write, while the machine's other devices do as much."""
+        return nbytes / self._disk_rate
 
     def device_seconds(self, kernel: Kernel) -> float:
         """The kernel without `launch_seconds`, as a profiler shows it."""

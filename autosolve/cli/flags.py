@@ -11,7 +11,7 @@ from autosolve.errors import InputError
 
 Mesh = tuple[int, ...] | dict[str, int]
 _OPTIONS = ("cluster", "mesh", "memory", "precision", "optimizer", "copy_efficiency", "time_limit", "gap", "solver")
-_RECIPE = ("dp", "tp", "cp", "zero", "sequence_parallel", "recompute", "pp", "micro_batch", "interleave")
+_RECIPE = ("dp", "tp", "cp", "zero", "sequence_parallel", "recompute", "pp", "micro_batch", "interleave", "offload")
 
 
 def add_model_flags(parser: ArgumentParser, name: str = "model") -> None:
@@ -65,6 +65,12 @@ def add_option_flags(parser: ArgumentParser) -> None:
     add("--pp", metavar="N", type=count, help="pipeline stages")
     add("--micro-batch", metavar="N", type=count, help="samples for each replica in one pass")
     add("--interleave", metavar="N", type=count, help="chunks of the model for each stage")
+    add(
+        "--offload",
+        type=str.lower,
+        choices=["none", "optimizer", "all", "optimizer-nvme", "all-nvme"],
+        help="keep the optimizer, or the parameters too, in host memory or on NVMe",
+    )
     parser.add_argument("--json", action="store_true", help="print the result alone, as JSON")
 
 

@@ -15,8 +15,10 @@ from autosolve.planner.sites import Crew, Site
 from autosolve.solver.problem import Floats
 from autosolve.space.choices import anatomies_of
 from autosolve.space.dataflow import Value
+from autosolve.space.offload import Offload, Shard
 from autosolve.space.stages import Segments
 from autosolve.space.strategies import Splitting, stored_bytes
+from costmodels.model import CostModel
 
 TOO_LARGE = 10.0  # times as long, for what will hardly fit
 REDUCTIONS_A_BLOCK = 4  # of its activations under tensor parallelism, forward and backward
@@ -39,6 +41,12 @@ class Duty(NamedTuple):
     passes: float
     in_flight: float
     offload: str
+
+
+class Offloading(NamedTuple):
+    fetching: float  # seconds in each pass
+    stepping: float
+    host_memory: float  # bytes for each device
 
 
 class Estimator:
@@ -88,8 +96,17 @@ class Estimator:
     def state(self, sizes: Sizes, offload: str) -> Floats:
         """Weights, gradients and optimizer state, on all devices of a replica together."""
         optimizer = self.options.optimizer
-        return (sizes.stored + (1 + optimizer.states) * sizes.trained if optimizer else sizes.stored) * (
-            offload == "none"
+        if away := Offload(offload):
+            return sizes.computed * (not away.streams)
+        return sizes.stored + (1 + optimizer.states) * sizes.trained if optimizer else sizes.stored
+
+    def offloaded(self, costs: CostModel, offload: Offload, devices: int) -> Offloading:
+        """With the whole model spread evenly over `devices`."""
+        sizes, optimizer = self.sizes, self.options.optimizer
+        shard = Shard(*(float(own.sum()) / devices for own in (sizes.stored, sizes.trained, sizes.computed)))
+        fetching = offload.streams * (1 + bool(optimizer)) * offload.fetch_seconds(costs, shard)
+        return Offloading(
+            fetching, sum(offload.step_seconds(costs, optimizer, shard)), offload.held(optimizer, shard)[0]
         )
 
     def likely(self, crew: Crew, site: Site, duty: Duty, starts: Floats, ends: Floats, laps: int = 1) -> Floats:
@@ -128,6 +145,10 @@ class Estimator:
                 exposed = np.maximum(traffic - 0.8 * seconds, 0.05 * traffic)
                 seconds = seconds + exposed / (duty.passes if is_resident else 1)
                 best = np.minimum(best, seconds * np.where(again > 1, TOO_LARGE, 1))
+        if offload := Offload(duty.offload):
+            part, whole = sizes.stored / max(self.sizes.stored.sum(), 1.0), self.offloaded(costs, offload, devices)
+            best = np.maximum(best, part * whole.fetching) + part * whole.stepping / duty.passes
+            best = np.where(part * whole.host_memory > costs.host_memory, np.inf, best)
         return np.where(state > site.memory, np.inf, best) / laps
 
 

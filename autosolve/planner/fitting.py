@@ -20,7 +20,7 @@ from dataclasses import replace
 import numpy as np
 
 from autosolve.errors import AutosolveError
-from autosolve.planner.infeasible import smallest, too_large
+from autosolve.planner.infeasible import smallest, too_large, too_large_for_host
 from autosolve.planner.ladder import Ladders, Rung, flights, recomputed_by
 from autosolve.planner.sharing import Trial, best_trial, next_share
 from autosolve.planner.workbench import Result, Variant, Workbench
@@ -42,19 +42,46 @@ class Fitter:
         self.bench, self.options, self.limit = bench, bench.options, bench.options.memory
         self.seconds_left = self.options.time_limit
         self.unseen = 0.0  # bytes at the peak that the simulator counts and the ILP does not
+        self.host_error: AutosolveError | None = None
 
     def best(self) -> Result:
-        return self.search() or self._from_smallest()
+        found = self.search() or (None if self.host_error else self._from_smallest())
+        if error := self.host_error or (found and too_large_for_host(self.bench, found)):
+            raise error
+        assert found is not None
+        return found
 
     def search(self) -> Result | None:
         """`None` if the limit is at or below the peak of the smallest plan, or close to it."""
         free = self._unlimited()
+        self.host_error = too_large_for_host(self.bench, free)
+        found = None if self.host_error else self._fitting(free)
+        return None if found and self.bench.offload and too_large_for_host(self.bench, found) else found
+
+    def _fitting(self, free: Result) -> Result | None:
         if free.candidate.roomy.simulation.peak_memory <= self.limit:
             return free
         found = self._climb(free)
         if free.solution.peak > 1.5 * self.limit or free.peak > self.limit:
             return found
         return self._faster(free, found)
+
+    def glance(self) -> Result | None:
+        """In half the time, and within a few percent: one rung, a loose gap, and one program if that fits."""
+        bench = self.bench
+        free = self._solve(bench.variant(bench.prescribed), None, gap=NEGLIGIBLE)
+        if free and bench.offload and too_large_for_host(bench, free):
+            return None
+        if free is None or (free.solution.peak <= self.limit and free.peak <= self.limit):
+            return free
+        rungs = Ladders(bench.dataflow, bench.modes).ladder(free.candidate.variant.formulation, free.solution.choices)
+        self.limit -= int(2 * DOUBT * self.limit)  # leaves room to overlap in
+        first, _ = self._first_height(rungs)
+        for height in dict.fromkeys((first, (first + len(rungs) + 1) // 2, len(rungs))):
+            found = self._solve(self._variant(rungs[:height]), self.limit, gap=2 * NEGLIGIBLE)
+            if found and found.peak <= self.options.memory:
+                return found
+        return None
 
     def _unlimited(self) -> Result:
         """Also settles the share of the weights' traffic that the objective counts."""

@@ -37,6 +37,26 @@ def too_large(bench: Workbench, least: Result) -> InfeasibleError:
     )
 
 
+def too_large_for_host(bench: Workbench, result: Result) -> InfeasibleError | None:
+    """If the plan's part off the device is. The cost of updating that part has already spread it as far as it goes."""
+    needed, limit = result.candidate.roomy.simulation.host_memory, bench.costs.host_memory
+    if needed <= limit:
+        return None
+    machine = min(
+        (own for own, _ in bench.costs.cluster.nodes), key=lambda own: abs(own.host_memory // own.devices - limit)
+    )
+    recipe, ways = bench.options.recipe, ["use more machines", "raise the cluster's `host_memory` if they have more"]
+    if recipe and recipe.zero == 0 and (recipe.dp or 1) > 1:
+        ways.insert(0, "shard it with a zero above 0")
+    if not bench.offload.on_disk:
+        ways.insert(0, f'offload="{bench.offload.name}-nvme"')
+    return InfeasibleError(
+        f'With offload="{bench.offload.name}", a machine needs {_rounded_up(needed * machine.devices)} of host memory '
+        f"({format_bytes(needed)} a device) and has {format_bytes(machine.host_memory)}. "
+        f"Ways out: {', '.join(ways[:-1])}, or {ways[-1]}."
+    )
+
+
 def _rounded_up(size: int) -> str:
     """So that the figure, given as the limit, is enough."""
     text = format_bytes(size)

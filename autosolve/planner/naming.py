@@ -74,6 +74,9 @@ def amounts_to(outcome: Outcome) -> str:
     modes = Counter(mode for own in outcome.stages for mode in own.result.candidate.variant.recomputed.values())
     for mode, count in modes.items():
         phrases.append(f"{count} of {_blocks(outcome)} blocks recomputed{_RECOMPUTED[mode]}")
+    if offload := stage.bench.offload:
+        what = "parameters and optimizer" if offload.streams else "optimizer"
+        phrases.append(f"{what} {'on NVMe' if offload.on_disk else 'in host memory'}")
     return ", ".join(phrases)
 
 

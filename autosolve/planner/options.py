@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -15,9 +15,11 @@ from autosolve.errors import InputError
 from autosolve.runtime.world import running_cluster
 from autosolve.solver import check_solver
 from autosolve.space.dataflow import Pin
+from autosolve.space.offload import Offload
 from autosolve.space.optimizers import OPTIMIZERS, Optimizer
 from autosolve.space.pins import parse_pins
 from autosolve.space.recipes import Recipe, axes_of, with_degrees
+from autosolve.space.stacks import OWN_STACK, Stack
 from costmodels import Cluster
 from costmodels.model import CostModel
 from costmodels.units import parse_bytes
@@ -50,6 +52,7 @@ class Options:
     recompute: str | float | None = None
     offload: str = "none"
     even_stages: bool = False  # cut as people do by hand, to price a run that was
+    stack: Stack = OWN_STACK  # the software that made such a run
 
     @property
     def mesh(self) -> tuple[int, ...]:
@@ -119,8 +122,8 @@ def _is_number(value: Any) -> bool:
 def check_recipe(recipe: Any) -> Recipe:
     if not isinstance(recipe, Recipe):
         raise InputError(f"recipe is {recipe!r}; give an autosolve.Recipe, such as Recipe(tp=8, zero=3).")
-    if recipe.offload not in (None, "none"):
-        raise InputError(f"The recipe has offload={recipe.offload!r}, but autosolve does not plan offload.")
+    if recipe.zero is None and Offload(recipe.offload or "none").on_disk:
+        return replace(recipe, zero=3)  # the only stage at which DeepSpeed uses a disk
     return recipe
 
 

@@ -74,10 +74,11 @@ class SolvedStage:
             formulation.hints(candidate.picks, {key: operation.key for key, operation in self.own.items()}),
             {blocks[name]: mode for name, mode in candidate.variant.recomputed.items()},
             formulation.passes,
+            bench.offload,
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outcome:
     """Without a `division`, one mesh takes the whole batch in one pass."""
 
@@ -103,6 +104,10 @@ class Outcome:
     def step_time(self) -> float:
         return sum(self.seconds.values())
 
+    @property
+    def peak_memory(self) -> int:
+        return max(simulation.peak_memory for stage in self.stages for simulation in stage.simulations)
+
 
 class Pricer:
     """Prices what passes between the workers of a pipeline."""
@@ -122,6 +127,8 @@ class Pricer:
         joining, joins = [0.0] * len(self.stages), []
         for holders, calls in self.joins().items():
             seconds = sum(seconds for _, seconds in calls)
+            if (bench := self.stages[holders[0]].bench).offload:  # these gradients go back to the device to be joined
+                seconds += sum(2 * bench.costs.host_transfer(size) for size, _ in calls)
             end = max(done[index] for index in holders) + seconds
             joins.append((holders, end - seconds, end))
             for index in holders:
@@ -131,10 +138,12 @@ class Pricer:
         parts = dict(workers[busiest].seconds)
         parts["communication"] += joining[busiest.stage]
         # Every rank gets the loss before any steps its optimizer.
-        step = max(done) + max(simulation.seconds["optimizer"] for simulation in workers.values())
+        step = max(done) + max(simulation.stepping for simulation in workers.values())
         if len(workers) > 1:
             parts["pipeline" if len(self.stages) > 1 else "waiting"] = max(0.0, step - sum(parts.values()))
-        return Outcome(self.stages, parts, busy, arrangement, self.division, roster, spans, joins=joins, sites=self.sites)
+        return Outcome(
+            self.stages, parts, busy, arrangement, self.division, roster, spans, joins=joins, sites=self.sites
+        )
 
     def message_bytes(self, message: Message) -> tuple[int, int]:
         """What a rank sends, and what a rank receives."""

@@ -21,17 +21,22 @@ from autosolve.planner.staging import Stager
 from autosolve.planner.workbench import Workbench
 from autosolve.program.pipelines import loss_of
 from autosolve.report.progress import progress_line
+from autosolve.space.offload import Offload
 from autosolve.space.recipes import Recipe
 from costmodels.profiles import Profiles
-from costmodels.units import format_seconds
+from costmodels.units import format_bytes, format_seconds
 
 MAX_PLANS = 8
 FEW_PLANS = 4  # nothing is pruned before there are this many to compare
 FEW_CUTS = 10  # on a small cluster, up to this many ways to cut are all tried
-PATIENCE = 5  # arrangements in a row that bring no gain, after which the search of a larger cluster ends
+PATIENCE = 8  # arrangements in a row that bring no gain, after which the search of a larger cluster ends
 GAIN = 0.005
 SAMENESS = 0.02  # of an estimate, added for each solved arrangement that shares a trait with it
-MOST_ERROR = 1.5
+MOST_ERROR = 1.25
+CLOSE_LOOK = 0.2  # of the time limit, kept for the best arrangement
+FULL = 0.8  # of the memory: a plan above this may have given up time to fit
+OVERTIME = 0.2  # of the time limit, which a kind of offload gets in any case while nothing fits
+ECHO = 1.08
 STAGES_IN_TIME = 20  # no stage's solve takes more than this part of the time limit
 
 
@@ -55,6 +60,7 @@ class Search:
         self.stager = Stager(whole, whole.options.time_limit / STAGES_IN_TIME, profiles)
         self.arranger = Arranger(cluster, self.stager.batch, len(self.stager.estimator.is_block), wanted, axes)
         self.is_small = cluster.size <= SMALL
+        self.stager.deadline -= (not self.is_small) * CLOSE_LOOK * whole.options.time_limit
         self.found: list[Outcome] = []
         self.notes = ["The layers' times and memory are those of the profiles."] if profiles else []
         self._solved, self._left_out = 0, list[Prospect]()
@@ -62,12 +68,11 @@ class Search:
     def run(self) -> list[Outcome]:
         """The fastest first."""
         prospects = self._prospects((self.wanted.offload or "none",))
-        exact = [prospect for prospect in prospects if self._is_exact(prospect.arrangement)]
-        self._try(exact)
-        if not self.found:
-            self._try([prospect for prospect in prospects if not self._is_exact(prospect.arrangement)])
-        if not self.found:
-            self.found.append(self._last_resort(prospects))
+        if self.wanted.offload is None:
+            self._with_offload_if_need_be(prospects)
+        else:
+            self._try_exact_first(prospects)
+            self.found = self.found or [self._last_resort(prospects)]
         best = min(outcome.step_time for outcome in self.found)
         if undecided := [prospect.least for prospect in self._left_out if prospect.least < best]:
             self.notes.append(
@@ -75,6 +80,69 @@ class Search:
                 f"out {len(undecided)} of the others, and none of them can take under {format_seconds(min(undecided))}."
             )
         return sorted(self.found, key=lambda outcome: outcome.step_time)[:MAX_PLANS]
+
+    def _try_exact_first(self, prospects: list[Prospect]) -> None:
+        self._try([prospect for prospect in prospects if self._is_exact(prospect.arrangement)])
+        if not self.found:
+            self._try([prospect for prospect in prospects if not self._is_exact(prospect.arrangement)])
+
+    def _with_offload_if_need_be(self, prospects: list[Prospect]) -> None:
+        """Host offload is tried if memory costs more time than it would, and NVMe only if nothing else fits."""
+        error = None
+        if any(prospect.likely < math.inf for prospect in prospects):
+            self._try_exact_first(prospects)
+            try:
+                self.found = self.found or [self._last_resort(prospects)]
+            except InfeasibleError as failure:
+                error = failure
+        kinds = ("optimizer", "all") if self.whole.graph.gradients else ("all",)
+        costs, size = self.whole.costs, self.whole.costs.cluster.size
+        on_host = self.stager.estimator.offloaded(costs, Offload(kinds[0]), size)
+        has_room = on_host.host_memory * size <= sum(own.host_memory for own in costs.cluster.machines)
+        if has_room and self._is_short_of_memory(min(prospect.least for prospect in prospects) + on_host.stepping):
+            self._try_offload(kinds)
+        if not self.found and self.wanted.zero in (None, 3):
+            # First as DeepSpeed runs it.
+            plain = replace(
+                self.wanted, zero=3, **{name: getattr(self.wanted, name) or 1 for name in ("tp", "cp", "pp")}
+            )
+            for wanted in (plain, self.wanted):
+                self.arranger = Arranger(
+                    costs.cluster, self.stager.batch, self.arranger.layers, wanted, self.arranger.axes
+                )
+                if not self.found:
+                    self._try_offload(tuple(f"{kind}-nvme" for kind in kinds))
+        lack = f"Host offload needs {format_bytes(on_host.host_memory * size)}, which is more than the machines have."
+        if self.found:
+            self.notes += [lack] * (not has_room and bool(self.found[0].stages[0].bench.offload))
+            return
+        try:
+            if error:
+                raise error
+            self.found = [self._last_resort(prospects)]
+        except InfeasibleError as failure:
+            raise InfeasibleError(
+                f"{failure}\nNo plan with offload fits either. {lack * (not has_room)}".rstrip()
+            ) from None
+
+    def _is_short_of_memory(self, least_offloaded: float) -> bool:
+        best = min(self.found, key=lambda outcome: outcome.step_time, default=None)
+        if best is None:
+            return True
+        fills = (own.peak_memory / stage.bench.options.memory for stage in best.stages for own in stage.simulations)
+        return best.step_time > least_offloaded and max(fills) > FULL
+
+    def _try_offload(self, kinds: tuple[str, ...]) -> None:
+        best = min((outcome.step_time for outcome in self.found), default=math.inf)
+        if not self.found:
+            self.stager.deadline = max(
+                self.stager.deadline, time.monotonic() + OVERTIME * self.whole.options.time_limit
+            )
+        if time.monotonic() < self.stager.deadline and self.arranger.all(kinds):
+            promising = [prospect for prospect in self._prospects(kinds) if prospect.likely < best]
+            self.notes[:] = dict.fromkeys(self.notes)
+            if promising := promising[: FEW_PLANS if self.found else None]:
+                self._try_exact_first(promising)
 
     def is_whole(self, arrangement: Arrangement) -> bool:
         """Whether all devices take the batch in one pass, as under `plan`."""
@@ -94,18 +162,34 @@ class Search:
                 f"{self.stager.batch}. Check the device types in the profiles' names, or add profiles."
             )
         whole = list(filter(self.is_whole, arrangements))
-        if whole and len(whole) < len(arrangements) and (obstacle := self._obstacle()):
+        if whole and len(whole) < len(arrangements) and (obstacle := self.obstacle()):
             self.notes.append(f"Pipelines, micro-batches and idle devices were not searched: {obstacle}")
             arrangements = whole
         with self.whole.timings.of("estimates"):
-            return sorted(map(self._prospect, arrangements), key=lambda prospect: prospect.likely)
+            return self._without_echoes(list(map(self.prospect, arrangements)))
+
+    def _without_echoes(self, prospects: list[Prospect]) -> list[Prospect]:
+        """Meshes with the same estimate tend to give the same plan, so all but one that follows the machines wait."""
+
+        def oddness(prospect: Prospect) -> tuple[int, int]:
+            mesh = prospect.arrangement.crews[0].mesh
+            return len(mesh), abs(mesh[-1] - self.arranger.per_machine)
+
+        best: dict[Hashable, float] = {}
+        ranked = []
+        for prospect in sorted(prospects, key=oddness):
+            kin = _traits(prospect.arrangement)[1], prospect.arrangement.offload
+            is_echo = prospect.likely > (1 - GAIN) * best.get(kin, math.inf)
+            best[kin] = min(prospect.likely, best.get(kin, math.inf))
+            ranked.append(prospect._replace(likely=prospect.likely * (ECHO if is_echo else 1)))
+        return sorted(ranked, key=lambda prospect: prospect.likely)
 
     def _is_known(self, arrangement: Arrangement) -> bool:
         sites, estimator = self.stager.sites, self.stager.estimator
         pairs = ((crew, site) for crew in arrangement.crews for site in sites.of_replicas(crew))
         return all(estimator.knows(*pair, arrangement.micro_batch) for pair in pairs)
 
-    def _obstacle(self) -> str | None:
+    def obstacle(self) -> str | None:
         if loss_of(self.whole.graph) is None:
             return "they run through forward_backward, and the model returns no loss."
         try:
@@ -119,7 +203,7 @@ class Search:
         is_cut = arrangement.micro_batch < self.stager.batch
         return not (is_cut and not self.wanted.micro_batch and self.stager.micro(1)[0].statistics)
 
-    def _prospect(self, arrangement: Arrangement) -> Prospect:
+    def prospect(self, arrangement: Arrangement) -> Prospect:
         stager, crews, laps = self.stager, arrangement.crews, arrangement.interleave
         count = stager.count(arrangement)
         sites = [stager.sites.of_replicas(crew) for crew in crews]
@@ -151,6 +235,7 @@ class Search:
 
     def _try(self, prospects: list[Prospect]) -> None:
         waiting, since_gain = list(prospects), 0
+        self.stager.glancing = not self.is_small
         errors: dict[Hashable, list[float]] = defaultdict(list)  # of the estimates, for each trait
 
         def expected(prospect: Prospect) -> float:
@@ -171,6 +256,8 @@ class Search:
                     continue
                 so_far = f"best step {format_seconds(best)}" if self.found else "no plan yet"
                 show(f"Searching: {self._solved} of {len(prospects)} arrangements solved, {so_far}")
+                if not self.is_small:
+                    self.stager.hopeless = best * (1.03 if len(self.found) >= FEW_PLANS else MOST_ERROR)
                 outcome = self.solve(prospect.arrangement)
                 self._solved += 1
                 self.found += [outcome] if outcome else []
@@ -178,7 +265,19 @@ class Search:
                 error = min(outcome.step_time / prospect.likely if outcome else math.inf, MOST_ERROR * typical)
                 for trait in _traits(prospect.arrangement):
                     errors[trait].append(error)
-        self._left_out += waiting
+            self._left_out += waiting
+            self.stager.hopeless = math.inf
+            if self.stager.glancing and self.found:
+                show("Searching: solving the best arrangement closely")
+                self._look_closely()
+            self.stager.glancing = False
+
+    def _look_closely(self) -> None:
+        stager, best = self.stager, min(self.found, key=lambda outcome: outcome.step_time)
+        assert best.arrangement is not None
+        stager.glancing, stager.deadline = False, stager.deadline + CLOSE_LOOK * self.whole.options.time_limit
+        if (closer := self.solve(best.arrangement)) and closer.step_time <= best.step_time:
+            self.found[self.found.index(best)] = closer
 
     def solve(self, arrangement: Arrangement, insist: bool = False) -> Outcome | None:
         stager = self.stager
@@ -187,7 +286,7 @@ class Search:
             site = stager.sites.of(crew.ranks, crew.mesh)
             options = stager.sites.options_for(crew, site, arrangement.offload, 3 * stager.seconds_a_stage)
             fitter = Fitter(self.whole.on(replace(options, pins=self.whole.options.pins)))
-            result = fitter.best() if insist else fitter.search()
+            result = stager.fit(fitter, insist)
             return result and replace(Outcome.of(result), arrangement=arrangement)
         every = list(itertools.islice(stager.every_cut(arrangement), FEW_CUTS + 1))
         if insist or not self.is_small or len(every) > FEW_CUTS:

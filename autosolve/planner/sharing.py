@@ -26,7 +26,9 @@ class Trial(NamedTuple):
     @staticmethod
     def of(result: Result, hiding: float) -> "Trial":
         share, (_, program, simulation) = result.candidate.variant.formulation.pricing.share, result.candidate.roomy
-        exchanges = (one.exchange for one in program.instructions if isinstance(one, Start))
+        exchanges = (
+            one.exchange for one in program.instructions if isinstance(one, Start) and not one.exchange.is_move
+        )
         traffic = sum(one.seconds for one in exchanges if one.purpose != "activations" and one.overlap.exposed == share)
         return Trial(share, traffic - hiding, result.solution.cost, simulation.step_time, result)
 

@@ -50,6 +50,8 @@ class Stager:
             known = Segments(whole.dataflow), self.batch, self.options
             self.profiled = profiles and ProfiledEstimator(*known, profiles)
             self.estimator = self.profiled or Estimator(*known)
+        self.glancing = False  # whether stages are solved only roughly
+        self.hopeless = math.inf  # a stage that works this long in a step ends the planning of its arrangement
         self._micro: dict[int, tuple[MicroBatch, Segments]] = {}
         self._solved: dict[Hashable, list[tuple[float, Result | None]]] = defaultdict(list)
 
@@ -98,7 +100,7 @@ class Stager:
         bounds = np.arange(len(segments) + 1)
         tables = [self.likely(arrangement, stage, bounds[:, None], bounds[None, :]) for stage in range(stages)]
         tried: dict[Starts, Outcome | None] = {}
-        while len(tried) < MAX_CUTS and (starts := cuts.balanced(tables, laps, count)) and starts not in tried:
+        while len(tried) < MAX_CUTS - self.glancing and (starts := cuts.balanced(tables, laps, count)) and starts not in tried:
             hoped = [cuts.pipeline_seconds(tables, own, laps, count) for own, found in tried.items() if found]
             if hoped and cuts.pipeline_seconds(tables, starts, laps, count) > (1 - WORTH_A_CUT) * min(hoped):
                 break
@@ -145,6 +147,8 @@ class Stager:
                 stage = stage if _fits(stage, sites, index, insist) else None
             if stage is None:
                 return None, {index: None}
+            if max(own.step_time for own in stage.simulations) > self.hopeless:
+                return None, {}
             stages.append(replace(stage, shares=shares[index]))
         with self.timings.of("program"):
             outcome = Pricer(self.sites, stages, division).outcome(arrangement, roster)
@@ -167,7 +171,7 @@ class Stager:
         )
         site, memory = sites[turns.index(max(turns, key=len))], min(site.memory for site in sites)
         shape = tuple((op.group, op.pin, op.chunk // len(crews)) for op in dataflow.operations)
-        key = site, memory, crew.axes, crew.recipe, arrangement.micro_batch, arrangement.offload, passes.times, shape
+        key = self.glancing, site, memory, crew.axes, crew.recipe, arrangement.micro_batch, arrangement.offload, passes.times, shape
         for solved_for, result in self._solved[key]:
             if result is None and solved_for <= waiting and not insist:
                 return None
@@ -178,9 +182,12 @@ class Stager:
         options = self.sites.options_for(crew, site, arrangement.offload, seconds)
         options = replace(options, memory=sys.maxsize if self.profiled else memory)
         fitter = Fitter(self.whole.part(options, Part(dataflow, passes, fullest, site.router, site.choosers)))
-        result = fitter.best() if insist else fitter.search()
+        result = self.fit(fitter, insist)
         self._solved[key].append((waiting, result))
         return result and self._priced(SolvedStage(crew, dataflow, result), sites, turns, insist)
+
+    def fit(self, fitter: Fitter, insist: bool) -> Result | None:
+        return fitter.best() if insist else fitter.glance() if self.glancing else fitter.search()
 
     def _priced(
         self, stage: SolvedStage, sites: list[Site], turns: list[list[Turn]], insist: bool = False
@@ -199,6 +206,13 @@ class Stager:
                 theirs = [Turn(micro, Phase(phase.chunk - shift, phase.backward)) for micro, phase in own]
                 found = simulate_program(programs[site], site.costs, self.options.optimizer, theirs)
                 if found.peak_memory > site.memory and not (insist or self.profiled):
+                    return None
+                if found.host_memory > site.costs.host_memory:
+                    if insist:
+                        raise InfeasibleError(
+                            f"Offload needs {format_bytes(found.host_memory)} of host memory a device, and some have "
+                            f"{format_bytes(site.costs.host_memory)}. Offload to NVMe, or use more machines."
+                        )
                     return None
                 visits = {
                     visit._replace(phase=Phase(visit.phase.chunk + shift, visit.phase.backward)): seconds

@@ -1,6 +1,7 @@
 """One captured model on one mesh, with the tables that all solves of it share."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from autosolve.layout.layouts import Sharding
 from autosolve.layout.routes import Router
 from autosolve.planner.options import Options
 from autosolve.program.emission import Draft, emit
+from autosolve.program.imitation import redraft
 from autosolve.program.instructions import Program
 from autosolve.program.passes import finish
 from autosolve.program.schedules import Turn
@@ -22,10 +24,12 @@ from autosolve.space.analysis import analyse
 from autosolve.space.choices import Chooser
 from autosolve.space.dataflow import ONCE, Dataflow, Passes, Pin
 from autosolve.space.formulation import Formulation
+from autosolve.space.offload import Offload
 from autosolve.space.overlap import Hiding
 from autosolve.space.pins import resolve_pins
 from autosolve.space.recipes import RecipeRestriction
 from autosolve.space.recomputation import MODES, block_names, recompute
+from autosolve.torch_internals import without_dispatch_modes
 
 MAX_NARROWINGS = 4
 
@@ -38,6 +42,19 @@ class Timings(dict[str, float]):
             yield
         finally:
             self[phase] = self.get(phase, 0.0) + time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def planning() -> Iterator[None]:
+    """Hides from the caller's dispatch modes, and rests the collector, which would scan many live objects."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with without_dispatch_modes():
+            yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -71,17 +88,17 @@ class Workbench:
     ) -> None:
         self.graph, self.aliases, self.spread, self.options, self.timings = graph, aliases, spread, options, timings
         self.pins = options.pins if pins is None else pins
-        self.costs = options.costs
+        self.costs, self.offload = options.costs, Offload(options.offload)
         self.passes, self.turns = (part.passes, part.turns) if part else (ONCE, ())
         with timings.of("analysis"):
             self.ends = resolve_pins(self.pins, graph, aliases, len(options.axes), spread)
             self.dataflow = part.dataflow if part else analyse(graph, self.ends, options.precision)
-            self.hiding = Hiding(self.dataflow.operations, self.costs, self.passes.times)
+            self.hiding = Hiding(self.dataflow.operations, self.costs, self.passes.times, self.offload)
         self.share = self.hiding.first_share
         self.block_names = list(block_names(self.dataflow.blocks).values())
         self.router = part.router if part else Router(options.mesh, self.costs)
-        restriction = RecipeRestriction(options.recipe) if options.recipe else None
-        self.chooser = Chooser(options.mesh, self.costs, options.optimizer, restriction)
+        restriction = RecipeRestriction(options.recipe, options.stack.keeps_shards) if options.recipe else None
+        self.chooser = Chooser(options.mesh, self.costs, options.optimizer, restriction, offload=self.offload)
         if part:
             self.chooser = part.choosers.setdefault((options.recipe, options.offload), self.chooser)
         self._variants: dict[Hashable, Variant] = {}
@@ -157,7 +174,8 @@ class Workbench:
         with self.timings.of("tables"):
             solved = like.variant.formulation
             hints = {op.key: solved.choices[op].texts[like.picks[variable]] for op, variable in solved.variable.items()}
-            chooser = Chooser(self.options.mesh, self.costs, self.options.optimizer, self.chooser.restriction, hints)
+            options, restriction = self.options, self.chooser.restriction
+            chooser = Chooser(options.mesh, self.costs, options.optimizer, restriction, hints, self.offload)
             operations = recompute(self.dataflow, recomputed)
             return Variant(recomputed, Formulation(operations, chooser, self.router, solved.pricing, self.passes))
 
@@ -179,7 +197,7 @@ class Candidate:
 
     @cached_property
     def _draft(self) -> Draft:
-        return emit(self.variant.formulation, self.picks)
+        return redraft(emit(self.variant.formulation, self.picks), self.bench.options.stack, self.bench.costs)
 
     def _schedule(self, room: int | None) -> Schedule:
         bench, tight = self.bench, self.tight.program if room else None
@@ -205,7 +223,7 @@ class Candidate:
             schedule = self._schedule(max(room, 0))
             if schedule.simulation.peak_memory <= limit:
                 return schedule
-            room -= (schedule.simulation.peak_memory - limit) * 2**attempt
+            room -= max((schedule.simulation.peak_memory - limit) * 2**attempt, attempt**3 * limit // 50)
         return self.tight
 
 

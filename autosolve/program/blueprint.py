@@ -17,6 +17,7 @@ from autosolve.space.choices import Chooser
 from autosolve.space.dataflow import ONCE, Dataflow, Passes, Pin
 from autosolve.space.formulation import Formulation
 from autosolve.space.lowering import Ends
+from autosolve.space.offload import NO_OFFLOAD, Offload
 from autosolve.space.overlap import Hiding
 from autosolve.space.pins import to_placements
 from autosolve.space.recomputation import recompute
@@ -38,6 +39,7 @@ class Blueprint:
     hints: dict[str, str]
     recomputed: dict[str, str] = field(default_factory=dict)
     passes: Passes = ONCE
+    offload: Offload = NO_OFFLOAD
 
     @property
     def mesh(self) -> Mesh:
@@ -62,8 +64,9 @@ class Adaptation:
     def __init__(self, blueprint: Blueprint, dataflow: Dataflow, router: Router) -> None:
         self.blueprint, self.router = blueprint, router
         operations = recompute(dataflow, blueprint.recomputed)
-        pricing = Hiding(dataflow.operations, router.costs, blueprint.passes.times).pricing(blueprint.share)
-        chooser = Chooser(blueprint.mesh, router.costs, None, hints=blueprint.hints)
+        offload = blueprint.offload
+        pricing = Hiding(dataflow.operations, router.costs, blueprint.passes.times, offload).pricing(blueprint.share)
+        chooser = Chooser(blueprint.mesh, router.costs, None, hints=blueprint.hints, offload=offload)
         self.formulation = Formulation(operations, chooser, router, pricing, blueprint.passes)
 
     def choose(self) -> Sequence[int]:

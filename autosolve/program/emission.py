@@ -9,6 +9,7 @@ from operator import itemgetter
 import torch
 
 from autosolve.layout.layouts import Layout, TensorType, local_shape
+from autosolve.layout.steps import Step
 from autosolve.program.instructions import (
     SEED,
     Accumulate,
@@ -28,7 +29,8 @@ from autosolve.program.instructions import (
 )
 from autosolve.space.dataflow import Operation, Phase, Value, View
 from autosolve.space.formulation import Formulation
-from autosolve.space.journeys import AS_STORED, end_type, value_type
+from autosolve.space.journeys import AS_STORED, ON_HOST, end_type, value_type
+from autosolve.space.offload import FROM_DISK, TO_HOST
 from autosolve.space.strategies import Strategy, stored_bytes
 from costmodels.kernels import Stream
 
@@ -62,7 +64,8 @@ class _Emitter:
     def __init__(self, formulation: Formulation, picks: Sequence[int]) -> None:
         self.formulation, self.picks = formulation, picks
         self.router, self.mesh, self.costs = formulation.router, formulation.router.mesh, formulation.router.costs
-        self.program = Program(self.mesh, [Register(0, SEED)], {})
+        self.offload = formulation.chooser.offload
+        self.program = Program(self.mesh, [Register(0, SEED)], {}, offload=self.offload)
         self.items: list[Item] = []
         self.made: dict[Value, _Held] = {}
         self.latest: dict[Value, _Held] = {}  # at the last stop that the value has reached
@@ -101,15 +104,39 @@ class _Emitter:
             register = self.program.new_register(self.program.registers[register].bytes, whole)
         self.program.ends[operation] = End(register, self.formulation.choices[operation].shardings[pick])
         held = _Held(register, layout, dtype)
+        if self.offload and operation.is_parameter:
+            self.program.on_host.add(register)
         if (resident := self._stop(value, "resident")) is not None and self._is_copy(value, "resident"):
             made = self._convert(value, held, resident, once=True)
-            held = held if made is held else self._keep(made)
+            held = held if made is held else self._keep(made, self.items)
         self._define(value, held)
 
-    def _keep(self, held: _Held) -> _Held:
+    def _keep(self, held: _Held, items: list[Item]) -> _Held:
         register = self.program.new_register(self.program.registers[held.register].bytes, held.register)
-        self.items.append(Keep((held.register,), (register,), 0.0))
+        items.append(Keep((held.register,), (register,), 0.0))
         return replace(held, register=register)
+
+    def _move(self, kind: str, held: _Held, dtype: torch.dtype, once: bool, items: list[Item]) -> _Held:
+        size = self.program.registers[held.register].bytes // held.dtype.itemsize * dtype.itemsize
+        piece = Piece(
+            Step(kind, (), held.layout, held.layout, size), (), held.register, self.program.new_register(size)
+        )
+        items.append(Exchange([piece], dtype, "gradients" if kind == TO_HOST else "weights", once=once))
+        if kind == TO_HOST:
+            self.program.on_host.add(piece.output)
+        return _Held(piece.output, held.layout, dtype)
+
+    def _fetch(self, value: Value, held: _Held, items: list[Item], once: bool = False) -> _Held:
+        """Brings an offloaded weight's shard to the device. `once` says that the caller keeps what it makes of it."""
+        if held.register not in self.program.on_host:
+            return held
+        kind, stays = self.offload.fetch, not (self.offload.streams or once)
+        is_kept = stays and self.formulation.passes.times > 1
+        held = self._move(kind, held, value.spec.dtype if kind == FROM_DISK else held.dtype, once or is_kept, items)
+        held = self._cast(held, value.spec.dtype, items)
+        if stays:
+            held = self.made[value] = self._keep(held, items) if is_kept else held
+        return held
 
     def _accumulate(
         self, tensor: TensorType, held: _Held, layout: Layout, dtype: torch.dtype, items: list[Item]
@@ -149,11 +176,13 @@ class _Emitter:
     def _end(self, operation: Operation, pick: int, layouts: list[Layout]) -> None:
         (value, view), source = operation.operands[0], operation.source
         tensor = end_type(operation, self.formulation.pricing.overlaps)
-        start = self._shared(value, operation.backward)
+        start = self._fetch(value, self._shared(value, operation.backward), self.items)
         items: list[Item] = []
         held = self._view(value, self._cast(start, value.spec.dtype, items), view, items)
         wire = value.wire or value.spec.dtype
         accumulated = self._stop(value, "accumulated") if operation.is_weight_gradient else None
+        if accumulated is not None and self._choice(value, "accumulated").startswith(ON_HOST):
+            accumulated = None
         # If two parameters have the same gradient, the second one's is reduced in every pass.
         if once := (accumulated is not None and (value, "accumulated") not in self.reached):
             assert accumulated is not None
@@ -166,6 +195,8 @@ class _Emitter:
             purpose = "gradients" if value.wire or operation.is_weight_gradient else ""
             held = self._route(tensor, self._cast(held, wire, items), layouts[0], items, purpose, once)
         held = self._cast(held, source.dtype if source else value.spec.dtype, items)
+        if self.offload and operation.is_weight_gradient:
+            held = self._move(TO_HOST, held, held.dtype, once, items)
         if operation.kind == "anchor":
             assert operation.results[0]
             self._define(operation.results[0], _Held(held.register, layouts[1], held.dtype))
@@ -212,9 +243,12 @@ class _Emitter:
             self.latest[value] = held
         return held
 
+    def _choice(self, value: Value, role: str) -> str:
+        stop = self.formulation.journeys[value].stops[role]
+        return stop.texts[self.picks[stop.variable]]
+
     def _is_copy(self, value: Value, role: str) -> bool:
-        stop = self.formulation.journeys[value].stops.get(role)
-        return stop is not None and not stop.texts[self.picks[stop.variable]].startswith(AS_STORED)
+        return role in self.formulation.journeys[value].stops and not self._choice(value, role).startswith(AS_STORED)
 
     def _keep_after(self, value: Value, time: int) -> None:
         """Once forward is done with a value, brings it to the layout in which it waits for backward."""
@@ -232,18 +266,20 @@ class _Emitter:
             self.latest[value] = made if layout == made.layout else self._convert(value, self.latest[value], layout)
 
     def _convert(self, value: Value, held: _Held, layout: Layout, early: bool = True, once: bool = False) -> _Held:
-        if held.layout == layout and held.dtype == value.spec.dtype:
+        if held.layout == layout and held.dtype == value.spec.dtype and held.register not in self.program.on_host:
             return held
         is_weight = value.producer.is_parameter
         if (key := (id(self.formulation.journeys[value]), early)) not in self._types:
             self._types[key] = value_type(value, self.formulation.pricing.overlaps if early else {})
         items: list[Item] = []
+        held = self._fetch(value, held, items, once)
         if held.layout != layout:
             held = self._cast(held, value.wire or value.spec.dtype, items)
             purpose = "weights" if is_weight else "gradients" if value.wire else ""
             held = self._route(self._types[key], held, layout, items, purpose, once)
         held = self._cast(held, value.spec.dtype, items)
-        self._append(items, movable=is_weight and early, stays=once or (is_weight and self._is_copy(value, "kept")))
+        stays = once or (is_weight and (self._is_copy(value, "kept") or held is self.made.get(value)))
+        self._append(items, movable=is_weight and early, stays=stays)
         return held
 
     def _route(

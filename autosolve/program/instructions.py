@@ -11,6 +11,7 @@ import torch
 from autosolve.layout.layouts import NO_OVERLAP, Factors, Layout, Mesh, Overlap, Sharding
 from autosolve.layout.steps import Step
 from autosolve.space.dataflow import Operation, Phase, View
+from autosolve.space.offload import MOVES, NO_OFFLOAD, Offload
 from autosolve.space.strategies import Splitting, Strategy
 
 SEED = 0  # the register that holds the step's random seed
@@ -69,7 +70,7 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Exchange:
-    """One collective. Several pieces travel in one buffer."""
+    """One collective, in whose buffer several pieces may travel; or one move between the host and the device."""
 
     pieces: list[Piece]
     dtype: torch.dtype
@@ -82,6 +83,10 @@ class Exchange:
     @property
     def kind(self) -> str:
         return self.pieces[0].step.kind
+
+    @property
+    def is_move(self) -> bool:
+        return self.kind in MOVES
 
     @property
     def axes(self) -> tuple[int, ...]:
@@ -150,6 +155,8 @@ class Program:
     ends: dict[Operation, End]
     phases: dict[Phase, list[Instruction]] = field(default_factory=dict)  # in the order of a micro-batch's way
     overwrites: dict[Instruction, int] = field(default_factory=dict)  # the operand that takes an operator's result
+    offload: Offload = NO_OFFLOAD
+    on_host: set[int] = field(default_factory=set)  # the registers that own memory off the device
 
     @property
     def forward(self) -> list[Instruction]:

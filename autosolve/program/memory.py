@@ -14,7 +14,9 @@ class Lifetimes:
 
     def __init__(self, program: Program) -> None:
         instructions, turn = program.instructions, len(program.forward)
-        self.registers, self.end = program.registers, len(instructions)
+        self.registers, self.end = list(program.registers), len(instructions)
+        for register in program.on_host:
+            self.registers[register] = self.registers[register]._replace(bytes=0)
         bounds = itertools.accumulate(map(len, program.phases.values()), initial=0)
         self.spans = dict(zip(program.phases, itertools.starmap(range, itertools.pairwise(bounds))))
         owners = [self._owner(register) for register in range(len(program.registers))]
@@ -41,6 +43,16 @@ class Lifetimes:
                 self._shared.add(owner)
                 self.parts[owner] = "weights" if operation.kind == "source" else "gradients"
             self.dies[owner] = max(last, self.dies.get(owner, 0), self.born[owner])
+        if program.offload:
+            self._name_fetched(program, owners)
+
+    def _name_fetched(self, program: Program, owners: list[int]) -> None:
+        """What the device holds of offloaded weights counts as weights."""
+        fetched = {end.register for operation, end in program.ends.items() if operation.is_parameter}
+        for one in program.instructions:
+            if not isinstance(one, Compute) and not fetched.isdisjoint(one.inputs):
+                fetched.update(one.outputs)
+        self.parts.update((owners[register], "weights") for register in fetched)
 
     def _owner(self, register: int) -> int:
         while (storage := self.registers[register].storage) != register:

@@ -10,6 +10,7 @@ from autosolve.program.emission import Draft, Item
 from autosolve.program.instructions import Exchange, Finish, Instruction, Program, Register, Start, Store, Transfer
 from autosolve.program.memory import Lifetimes
 from autosolve.program.ownership import settle_ownership
+from autosolve.space.offload import TO_HOST, move_seconds
 from costmodels.model import CostModel
 
 # A transfer is given this many times its predicted time before anything waits for it.
@@ -51,6 +52,10 @@ def _bytes(transfer: Transfer) -> int:
     return max(one.bytes + sum(piece.step.copied_before for piece in one.pieces) for one in transfer.exchanges)
 
 
+def _collectives(transfer: Transfer) -> list[Exchange]:
+    return [one for one in transfer.exchanges if not one.is_move]
+
+
 class _Half:
     """The launch of an exchange, or the wait for it."""
 
@@ -63,10 +68,13 @@ class _Scheduler:
         self.program, self.costs, self.window, self.allowances = program, costs, window, allowances
 
     def _seconds(self, exchange: Exchange, size: int | None = None) -> float:
+        if exchange.is_move:
+            return sum(move_seconds(self.costs, exchange.kind, piece.step.bytes) for piece in exchange.pieces)
         return self.costs.collective(exchange.kind, exchange.axes, size or exchange.bytes)
 
     def _is_small(self, transfer: Transfer) -> bool:
-        return all(one.pieces[0].step.saved_in_bucket(self.costs, one.overlap) for one in transfer.exchanges)
+        savings = [one.pieces[0].step.saved_in_bucket(self.costs, one.overlap) for one in _collectives(transfer)]
+        return bool(savings) and all(savings)
 
     def overlap(self, items: Sequence[Item | _Half], purpose: str) -> list[Item | _Half]:
         """Buckets the transfers of `purpose` and puts compute between their halves.
@@ -120,7 +128,7 @@ class _Scheduler:
             if self._is_small(item):
                 key = tuple((one.kind, one.axes, one.dtype, one.once) for one in item.exchanges)
                 buckets.setdefault(key, []).append(item)
-                first, size = item.exchanges[0], sum(member.exchanges[0].bytes for member in buckets[key])
+                first, size = _collectives(item)[0], sum(_collectives(member)[0].bytes for member in buckets[key])
                 waiting[key] += _footprint(item)
                 if self._seconds(first, 1) <= LATENCY_SHARE * self._seconds(first, size):
                     launch_bucket(key)
@@ -153,6 +161,8 @@ class _Scheduler:
         program, pieces = self.program, exchange.pieces
         exchange = replace(exchange, seconds=self._seconds(exchange))
         inputs, outputs = tuple(piece.input for piece in pieces), tuple(piece.output for piece in pieces)
+        if exchange.is_move:
+            return self._move_halves(exchange, inputs, outputs)
         packed, unpacked = sum(p.step.copied_before for p in pieces), sum(p.step.copied_after for p in pieces)
         size_in, size_out = (sum(program.registers[r].bytes for r in side) for side in (inputs, outputs))
         if len(pieces) > 1:
@@ -169,6 +179,14 @@ class _Scheduler:
             Start(inputs, (sent, received), self.costs.copy(packed), exchange),
             Finish((sent, received), outputs, self.costs.copy(unpacked), exchange),
         )
+
+    def _move_halves(self, move: Exchange, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> tuple[Start, Finish]:
+        """Nothing is packed, so the sources live until the wait."""
+        program, arrives = self.program, move.kind != TO_HOST
+        done, received = program.new_register(0), program.new_register(move.bytes * arrives)
+        for output in outputs if arrives else ():
+            program.registers[output] = Register(program.registers[output].bytes, received)
+        return Start(inputs, (done, received), 0.0, move), Finish((done, received, *inputs), outputs, 0.0, move)
 
 
 def _merged(transfers: list[Transfer]) -> Transfer:

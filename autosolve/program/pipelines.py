@@ -17,6 +17,7 @@ from autosolve.program.simulation import Simulation, visits_of
 from autosolve.space.analysis import outline
 from autosolve.space.dataflow import Dataflow, Phase, Pin
 from autosolve.space.lowering import Ends
+from autosolve.space.offload import Offload
 from costmodels import Cluster
 from costmodels.timeline import Task, simulate
 
@@ -71,6 +72,10 @@ class Pipeline:
     @property
     def cluster(self) -> Cluster:
         return self.stages[0].blueprint.cluster
+
+    @property
+    def offload(self) -> Offload:
+        return self.stages[0].blueprint.offload
 
     @property
     def interleave(self) -> int:

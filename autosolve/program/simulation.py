@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from autosolve.program.instructions import Compute, Exchange, Finish, Instruction, Program, Start
+from autosolve.program.instructions import Compute, Exchange, Finish, Instruction, Program, Start, Store
 from autosolve.program.memory import Lifetimes
 from autosolve.program.schedules import Turn
 from autosolve.space.dataflow import Phase
+from autosolve.space.offload import FROM_DISK, Shard, adding_seconds
 from autosolve.space.optimizers import Optimizer
 from costmodels.model import CostModel
 from costmodels.timeline import Task, simulate
@@ -38,6 +39,15 @@ class Simulation:
     beside: int  # the bytes that are no registers of the running pass: optimizer state, and waiting micro-batches
     visits: dict[Visit, float]  # the seconds of each
     basis: Basis | None = field(default=None, compare=False, repr=False)  # none if the figures were measured
+    # Under offload `seconds` also has "host transfers" (what nothing hides) and, on NVMe, "disk".
+    host_memory: int = 0
+    disk_space: int = 0
+    swapping: float = 0.0  # the part of "disk" that belongs to the optimizer's step
+
+    @property
+    def stepping(self) -> float:
+        """The seconds after the last turn."""
+        return self.seconds["optimizer"] + self.swapping
 
     @property
     def step_time(self) -> float:
@@ -71,6 +81,8 @@ def simulate_program(
     """One mesh that takes these turns without ever waiting for another; by default, one pass."""
     turns = turns or [Turn(0, phase) for phase in program.phases]
     counts = Counter(visits_of(turns)) if turns else Counter()
+    if program.offload:
+        return _simulate_offloaded(program, costs, optimizer, turns, counts)
     parts = {visit: _time(own, costs) for visit, own in instructions_of(program, list(counts)).items()}
     seconds = {
         name: float(sum(count * parts[visit][name] for visit, count in counts.items()))
@@ -109,11 +121,51 @@ def tasks_of(instructions: list[Instruction], costs: CostModel) -> tuple[list[Ta
             exchange = instruction.exchange
             tasks.append(Task("compute", pending, after, core))
             pending, after, launched[exchange] = 0.0, (), len(tasks)
-            tasks.append(
-                Task(str(exchange.axes), exchange.seconds, (len(tasks) - 1,), core or (costs.medium(exchange.axes),))
-            )
+            # Each direction of the host link is a stream to itself.
+            stream = exchange.kind if exchange.is_move else str(exchange.axes)
+            media = core or (() if exchange.is_move else (costs.medium(exchange.axes),))
+            tasks.append(Task(stream, exchange.seconds, (len(tasks) - 1,), media))
     tasks.append(Task("compute", pending, after, core))
     return tasks, homes
+
+
+def _simulate_offloaded(
+    program: Program, costs: CostModel, optimizer: Optimizer | None, turns: Sequence[Turn], counts: Counter[Visit]
+) -> Simulation:
+    offload, last = program.offload, program.once()[1]
+    seconds = dict.fromkeys(("compute", "copies", "communication", "host transfers", "disk", "optimizer"), 0.0)
+    visits = {}
+    for visit, own in instructions_of(program, list(counts)).items():
+        # The host link and the disk each answer for what the visit takes longer with their moves than without.
+        local = [one for one in own if not (isinstance(one, Start | Finish) and one.exchange.is_move)]
+        hosted = [one for one in own if not (isinstance(one, Start | Finish) and one.exchange.kind == FROM_DISK)]
+        parts = _time(local, costs)
+        for name, more in (("host transfers", hosted), ("disk", own))[: 1 + (len(own) > len(hosted))]:
+            parts[name] = max(0.0, sum(_time(more, costs).values()) - sum(parts.values()))
+        added = (one for one in own if isinstance(one, Store) and one.end.is_weight_gradient and one not in last)
+        for one in () if visit.is_first else added:
+            parts["host transfers"] += adding_seconds(costs, program.registers[one.outputs[0]].bytes)
+        visits[visit] = sum(parts.values())
+        for name, part in parts.items():
+            seconds[name] += counts[visit] * part
+    shards = list(_shards(program))
+    steps = [offload.step_seconds(costs, optimizer, shard) for shard in shards]
+    seconds["optimizer"], swapping = float(sum(host for host, _ in steps)), float(sum(disk for _, disk in steps))
+    seconds["disk"] += swapping
+    if not offload.on_disk:
+        del seconds["disk"]
+    peak, waiting = _peak(program, turns, 0, 0)
+    host, disk = offload.held_in_all(optimizer, shards)
+    return Simulation(seconds, peak, waiting, visits, Basis(program, costs, 0, 0), host, disk, swapping)
+
+
+def _shards(program: Program) -> Iterator[Shard]:
+    trained = {operation.label for operation in program.ends if operation.is_weight_gradient}
+    for operation, end in program.ends.items():
+        if operation.is_parameter and operation.source:
+            size = program.registers[end.register].bytes
+            computed = size // operation.source.dtype.itemsize * operation.tensor.spec.dtype.itemsize
+            yield Shard(size, size * (operation.label in trained), computed)
 
 
 def _time(instructions: list[Instruction], costs: CostModel) -> dict[str, float]:
@@ -141,13 +193,20 @@ def _peak(program: Program, turns: Sequence[Turn], state: int, scratch: int) -> 
 
 def _most_waiting(lifetimes: Lifetimes, turns: Sequence[Turn]) -> dict[Phase, int]:
     """For each phase, the most bytes that other micro-batches hold while one is in it."""
+    most: dict[Phase, int] = {}
+    for (_, phase), size in zip(turns, waiting_bytes(lifetimes, turns)):
+        most[phase] = max(most.get(phase, 0), size)
+    return most
+
+
+def waiting_bytes(lifetimes: Lifetimes, turns: Sequence[Turn]) -> list[int]:
+    """What other micro-batches hold during each turn."""
     carried = lifetimes.carried() if len(turns) > len(lifetimes.spans) else {}
     held: dict[int, int] = {}
-    most: dict[Phase, int] = {}
-    total = 0
-    for micro_batch, phase in turns if carried else ():
+    total, sizes = 0, []
+    for micro_batch, phase in turns:
         total -= held.get(micro_batch, 0)
-        most[phase] = max(most.get(phase, 0), total)
+        sizes.append(total)
         held[micro_batch] = carried.get(phase, 0)
         total += held[micro_batch]
-    return most
+    return sizes

@@ -64,7 +64,12 @@ class Post:
             if name in gradients and group is not None and gradients[name].numel():
                 gradient = gradients[name] if counts else gradients[name].zero_()
                 real = torch.view_as_real(gradient) if gradient.is_complex() else gradient
-                works.append(dist.all_reduce(real, group=group, async_op=True))
+                if self.pipeline.offload:
+                    # One at a time through the device, which may have no room for all.
+                    dist.all_reduce(staged := real.to(self.everyone.device, copy=True), group=group)
+                    real.copy_(staged)
+                else:
+                    works.append(dist.all_reduce(real, group=group, async_op=True))
         for work in works:
             work.wait()
 

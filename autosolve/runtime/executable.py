@@ -23,6 +23,7 @@ from autosolve.program.instructions import (
     Trim,
 )
 from autosolve.runtime.collectives import bind_exchange, bind_trim
+from autosolve.runtime.moves import bind_move
 from autosolve.runtime.operators import bind_operator, bind_overwriting, bind_view, with_seed
 from autosolve.runtime.world import World
 from autosolve.space.dataflow import Operation
@@ -110,6 +111,9 @@ class Executable:
                 return partial(Tensor.to, dtype=dtype)
             case Trim(step=step, factors=factors):
                 return bind_trim(step, factors, self.world)
+            case Start(exchange=exchange) if exchange.is_move:
+                start, self._waits[exchange] = bind_move(exchange.kind, device)
+                return start
             case Start(exchange=exchange):
                 start, self._waits[exchange] = bind_exchange(exchange, self.world)
                 return start

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from autosolve.torch_internals import dtensor_like, local_of
 
 Region = tuple[slice, ...]
 
@@ -44,11 +46,18 @@ def as_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement],
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=whole.shape, stride=whole.stride())
 
 
+def as_host_dtensor(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> Tensor:
+    """`local` stays in host memory, where `from_local` would move it to the mesh's device."""
+    return dtensor_like(as_dtensor(torch.empty_like(local, device="meta"), mesh, placements, shape), local)
+
+
 def whole_of(tensor: Tensor) -> Tensor:
     """All of a DTensor as a plain tensor, without its gradient. Collective. A plain tensor is whole already."""
     if not isinstance(tensor, DTensor):
         return tensor.detach()
     with torch.no_grad():
+        if tensor.device.type == "cpu" != tensor.device_mesh.device_type:  # offloaded, and NCCL sends only from a GPU
+            tensor = cast(DTensor, dtensor_like(tensor, local_of(tensor).to(tensor.device_mesh.device_type)))
         # An axis at a time, innermost first: the same traffic as full_tensor(), without its warning on every rank.
         for axis in reversed(range(1, len(tensor.placements))):
             layout = [*tensor.placements[:axis], Replicate(), *tensor.placements[axis + 1 :]]

@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from autosolve.errors import InputError
 from autosolve.runtime.initialisers import Initialiser, batches_of, initialise
-from autosolve.runtime.shards import as_dtensor, region_of, sizes_of
+from autosolve.runtime.moves import host_tensor
+from autosolve.runtime.shards import as_dtensor, as_host_dtensor, region_of, sizes_of
 from autosolve.runtime.slots import Slot, listed, slots_of
 from autosolve.runtime.world import World, broadcast, broadcast_seed, together
 from autosolve.torch_internals import copy_hooks
@@ -22,14 +23,20 @@ Layouts = Mapping[str, Sequence[Placement]]
 
 
 def distribute(
-    model: nn.Module, world: World, placements: Layouts, weights: Weights = None, elsewhere: Container[str] = ()
+    model: nn.Module,
+    world: World,
+    placements: Layouts,
+    weights: Weights = None,
+    elsewhere: Container[str] = (),
+    on_host: bool = False,
 ) -> None:
     """Shards every parameter in place, and makes every buffer whole and equal on all ranks. Collective.
 
     Each tensor takes the first of: its entry in the checkpoint `weights`; its real value on rank 0; what the function
     `weights`, or else the model's own initialisers, give it. Of what a checkpoint or a function leaves out, only
     non-persistent buffers are rebuilt. On a failure every rank raises and the model is unchanged. The parameters
-    that only other ranks hold, `elsewhere`, are left on the meta device.
+    that only other ranks hold, `elsewhere`, are left on the meta device. With `on_host`, shards of parameters lie in
+    host memory.
     """
     with together("reading the model"):
         slots = slots_of(model)
@@ -41,7 +48,7 @@ def distribute(
     with together("loading the weights"):
         _check_same(summary, first_summary)
         real = {slot for slot, is_real in zip(slots, first_is_real) if is_real}
-        parts = _Parts(world, slots, placements, elsewhere)
+        parts = _Parts(world, slots, placements, elsewhere, on_host)
         loaded = set() if weights is None or callable(weights) else _load(model, slots, real, weights, parts)
         blank = [slot for slot in slots if slot not in real and slot not in loaded]
         if stranded := [slot.name for slot in blank if slot.persistent and not slot.tensor.is_meta]:
@@ -67,8 +74,10 @@ def distribute(
 class _Parts:
     """This rank's part of every tensor, while it is being filled."""
 
-    def __init__(self, world: World, slots: list[Slot], placements: Layouts, elsewhere: Container[str]) -> None:
-        self.world = world
+    def __init__(
+        self, world: World, slots: list[Slot], placements: Layouts, elsewhere: Container[str], on_host: bool
+    ) -> None:
+        self.world, self.on_host = world, on_host
         slots = [slot for slot in slots if not (slot.is_parameter and slot.name in elsewhere)]
         self.layouts = {slot: _layout(slot, placements, len(world.shape)) for slot in slots}
         self.regions = {
@@ -76,7 +85,9 @@ class _Parts:
             for slot, layout in self.layouts.items()
         }
         self.local = {
-            slot: torch.empty(sizes_of(region), dtype=slot.tensor.dtype, device=world.device)
+            slot: host_tensor(sizes_of(region), slot.tensor.dtype, world.device)
+            if on_host and slot.is_parameter
+            else torch.empty(sizes_of(region), dtype=slot.tensor.dtype, device=world.device)
             for slot, region in self.regions.items()
         }
 
@@ -104,7 +115,8 @@ class _Parts:
             return self.local[slot]
         if slot not in self.local:
             return slot.like_original(torch.empty_like(slot.tensor, device="meta"))
-        tensor = as_dtensor(self.local[slot], self.world.mesh, self.layouts[slot], slot.tensor.shape)
+        wrap = as_host_dtensor if self.on_host else as_dtensor
+        tensor = wrap(self.local[slot], self.world.mesh, self.layouts[slot], slot.tensor.shape)
         parameter = slot.like_original(tensor)
         vars(parameter).update(vars(slot.tensor))  # the user's own marks, such as "no weight decay"
         if parameter.requires_grad:

@@ -65,7 +65,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     repeated = {id(model.get_parameter(name)) for name in getattr(vars(model).get(RUNNER), "repeated", ())}
     device = parameters[0].device if parameters else torch.device("cpu")
     dtype = torch.float64 if any(parameter.dtype == torch.float64 for parameter in parameters) else torch.float32
-    sharded = any(isinstance(parameter, DTensor) for parameter in parameters)
+    sharded = next((parameter.device_mesh for parameter in parameters if isinstance(parameter, DTensor)), None)
     gradients, norms = [], [torch.zeros((), dtype=dtype, device=device)]
     for parameter in parameters:
         gradient = parameter.grad
@@ -79,14 +79,15 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
             first_copy = all(index == 0 for placement, index in places if placement.is_replicate())
             gradient = gradient.to_local()
         else:
-            first_copy = not sharded or dist.get_rank() == 0
+            first_copy = sharded is None or dist.get_rank() == 0
         gradients.append(gradient)
         if first_copy and id(parameter) not in repeated:
             norms.append(torch.linalg.vector_norm(gradient, dtype=None if gradient.is_complex() else dtype))
     squares = torch.stack(norms).square().sum()
-    if sharded:
+    if sharded is not None:
+        squares = squares.to(sharded.device_type)  # offloaded gradients are on the host, where NCCL cannot reduce
         dist.all_reduce(squares)
-    norm = squares.sqrt()
+    norm = squares.sqrt().to(device)
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)  # as torch.nn.utils.clip_grad_norm_
     for gradient in gradients:
         gradient.mul_(scale)

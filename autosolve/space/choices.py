@@ -12,6 +12,7 @@ from autosolve.layout.layouts import Layout, Mesh, Sharding, TensorType, from_sh
 from autosolve.solver.problem import Floats
 from autosolve.space.dataflow import FREE, Anatomy, Operation, Pin
 from autosolve.space.measured import operator_seconds
+from autosolve.space.offload import NO_OFFLOAD, Offload, Shard
 from autosolve.space.optimizers import Optimizer
 from autosolve.space.pins import pin_text
 from autosolve.space.strategies import Option, Splitting, Strategy, strategy_text
@@ -31,6 +32,10 @@ class Restriction(Protocol):
     def regathers(self, operation: Operation) -> bool | None: ...
 
     def is_gathered(self, layout: Layout) -> bool: ...
+
+    def resident(self, choices: list[Layout], rank: int) -> list[Layout]: ...
+
+    def kept(self, choices: list[Layout]) -> list[Layout]: ...
 
     def accumulators(self, choices: list[Layout]) -> list[Layout]: ...
 
@@ -77,8 +82,9 @@ class Chooser:
         optimizer: Optimizer | None,
         restriction: Restriction | None = None,
         hints: Mapping[str, str] | None = None,
+        offload: Offload = NO_OFFLOAD,
     ) -> None:
-        self.mesh, self.costs, self.optimizer = mesh, costs, optimizer
+        self.mesh, self.costs, self.optimizer, self.offload = mesh, costs, optimizer, offload
         self.restriction, self.hints = restriction, hints or {}
         self._splittings: dict[Hashable, Splitting] = {}
         self._tables: dict[Hashable, Choices] = {}
@@ -123,7 +129,10 @@ class Chooser:
             seconds = np.zeros(len(allowed))
             if itemsizes[0] != itemsizes[1]:
                 seconds += [self.costs.kernel(Stream(count * sum(itemsizes))) for count in elements]
-            if trained and self.optimizer:
+            if trained and self.offload:
+                shards = (Shard(count * itemsizes[0], count * itemsizes[0], count * itemsizes[1]) for count in elements)
+                seconds += [sum(self.offload.step_seconds(self.costs, self.optimizer, shard)) for shard in shards]
+            elif trained and self.optimizer:
                 seconds += [self.optimizer.seconds(self.costs, count * itemsizes[0]) for count in elements]
             self._tables[key] = Choices(list(map(sharding_text, allowed)), layouts, seconds, shardings=allowed)
         return self._tables[key]

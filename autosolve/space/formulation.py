@@ -19,6 +19,7 @@ from autosolve.solver.problem import Floats
 from autosolve.space.choices import Choices, Chooser, anatomies_of
 from autosolve.space.dataflow import ONCE, Operation, Passes, Value
 from autosolve.space.journeys import Journey, Journeys, Stop, Use, stop_key
+from autosolve.space.moves import Mover
 from autosolve.space.overlap import Pricing
 
 MAX_PAIRS = 200_000_000
@@ -105,6 +106,7 @@ class Formulation:
 
     def _add_values(self) -> None:
         planner = Journeys(self.chooser, self.router, self.pricing.overlaps, self._new_variable, self.passes.times)
+        mover = Mover(planner, self.pricing.moving)
         known: dict[Hashable, Journey] = {}
         counts: Counter[Hashable] = Counter()
         # The pairs between operations are known before any table is made. As many again are allowed for stops.
@@ -129,6 +131,8 @@ class Formulation:
                     known[key] = planner.plan(
                         value, made, [Use(user, slot, self._stop(user, slot)) for _, user, slot in uses]
                     )
+                    if self.chooser.offload:
+                        mover.add(known[key], value, made, [(user, self._stop(user, slot)) for _, user, slot in uses])
                     pairs += sum(table.size for table in {id(table): table for *_, table in known[key].edges}.values())
                     _refuse_too_many(pairs)
                 counts[key] += self.passes.times
@@ -184,6 +188,8 @@ class Formulation:
         elements: dict[Choices, Floats] = {}
         for time, operation in enumerate(self.operations):
             if operation.kind not in ("gradient", "output") and (operation.kind != "source" or operation.backward):
+                continue
+            if self.chooser.offload and (operation.is_parameter or operation.is_weight_gradient):
                 continue
             choices, variable = self.choices[operation], self.variable[operation]
             if choices not in elements:

@@ -47,6 +47,7 @@ from autosolve.space.strategies import stored_bytes
 from costmodels.kernels import Stream
 
 AS_STORED = "as stored "
+ON_HOST = "on host "  # where an offloaded weight's gradients may be added up
 
 
 class Stop(NamedTuple):
@@ -184,6 +185,8 @@ class Journeys:
         choices = self._hinted(value, role, value.anatomy.factors) or self._candidates(
             value_type(value, self.overlaps), neighbours, sums
         )
+        if role == "kept" and self.chooser.restriction:
+            choices = self.chooser.restriction.kept(choices)
         return Stop(self.new_variable(len(choices)), choices, list(map(layout_text, choices)))
 
     def _hinted(self, value: Value, role: str, factors: Factors) -> list[Layout]:
@@ -205,10 +208,15 @@ class Journeys:
         journey.loads["kept"] = kept.variable, self.bytes(value, kept.layouts)
         return kept
 
+    def _regathers(self, value: Value) -> bool | None:
+        """Whether a source must wait as it is stored, or must not; `None` leaves that to the solver."""
+        restriction = self.chooser.restriction
+        asked = restriction.regathers(value.producer) if restriction else None
+        return True if asked is None and self.chooser.offload.streams and value.producer.is_parameter else asked
+
     def _keep_source(self, journey: Journey, value: Value, made: Stop, last: Stop) -> Stop:
-        source, restriction = value.producer.source, self.chooser.restriction
+        source, regathers = value.producer.source, self._regathers(value)
         assert source is not None
-        regathers = restriction.regathers(value.producer) if restriction else None
         if (hint := self.chooser.hints.get(stop_key(value, "kept"))) is not None:
             regathers = hint.startswith(AS_STORED)
         stored = [] if regathers is False else list(dict.fromkeys(made.layouts))
@@ -221,15 +229,22 @@ class Journeys:
         sizes = self.bytes(value, kept.layouts)
         is_stored = np.arange(len(texts)) < len(stored)
         journey.loads["kept"] = kept.variable, sizes * ~is_stored
-        if source.dtype != value.spec.dtype:
+        if self._is_cast_again(value):
             journey.seconds.append((kept.variable, is_stored * self._casts(sizes, value, source.dtype.itemsize)))
         return kept
+
+    def _is_cast_again(self, value: Value) -> bool:
+        """A weight that is fetched once a step is cast as it arrives."""
+        source, offload = value.producer.source, self.chooser.offload
+        is_fetched_once = offload and not offload.streams and value.producer.is_parameter
+        return source is not None and source.dtype != value.spec.dtype and not is_fetched_once
 
     def _reside(self, journey: Journey, value: Value, made: Stop, uses: list[Use]) -> Stop:
         source, restriction = value.producer.source, self.chooser.restriction
         assert source is not None
-        regathers = restriction.regathers(value.producer) if restriction else None
+        regathers = self._regathers(value)
         used = self._candidates(value_type(value, self.overlaps), [made, *map(self._wanted, uses)], sums=False)
+        used = restriction.resident(used, len(value.spec.shape)) if restriction else used
         stored = list(dict.fromkeys(made.layouts))
         if restriction and regathers is False:
             stored, used = ([own for own in side if restriction.is_gathered(own)] for side in (stored, used))
@@ -246,7 +261,7 @@ class Journeys:
         journey.edges.append((made.variable, stop.variable, seconds))
         sizes, is_stored = self.bytes(value, stop.layouts), np.arange(len(texts)) < len(stored)
         journey.loads["resident"] = stop.variable, sizes * ~is_stored
-        if source.dtype != value.spec.dtype:
+        if self._is_cast_again(value):
             casts = len({use.operation.backward for use in uses}) - 1 / self.passes
             journey.seconds.append(
                 (stop.variable, casts * is_stored * self._casts(sizes, value, source.dtype.itemsize))
@@ -260,14 +275,20 @@ class Journeys:
         choices = list(dict.fromkeys([*self._candidates(tensor, [start, use.stop], sums=True), *use.stop.layouts]))
         choices = restriction.accumulators(choices) if restriction else choices
         choices = self._hinted(value, "accumulated", tensor.factors) or choices
-        stop = Stop(self.new_variable(len(choices)), choices, list(map(layout_text, choices)))
-        journey.stops["accumulated"] = stop
+        stored = [own for own in dict.fromkeys(use.stop.layouts) if own in choices] if self.chooser.offload else []
+        if stored and (hint := self.chooser.hints.get(stop_key(value, "accumulated"))) is not None:
+            stored, choices = (stored, []) if hint.startswith(ON_HOST) else ([], choices)
+        texts = [ON_HOST + layout_text(layout) for layout in stored] + list(map(layout_text, choices))
+        choices, on_device = stored + choices, np.arange(len(texts)) >= len(stored)
+        stop = journey.stops["accumulated"] = Stop(self.new_variable(len(texts)), choices, texts)
         elements = np.array([math.prod(local_shape(tensor.factors, own, self.router.mesh)) for own in choices], float)
-        journey.loads["accumulated"] = stop.variable, elements * tensor.itemsize
+        journey.loads["accumulated"] = stop.variable, elements * tensor.itemsize * on_device
         streamed = elements * (2 * tensor.itemsize + value.spec.dtype.itemsize)
         journey.seconds.append((stop.variable, np.array([self.chooser.costs.kernel(Stream(s)) for s in streamed])))
         onward = self.router.table(replace(tensor, contiguous=True), choices, use.stop.layouts)
-        journey.edges.append((stop.variable, use.stop.variable, onward / self.passes))
+        onward = onward / self.passes
+        onward[: len(stored)] = _same(stored, use.stop.layouts)
+        journey.edges.append((stop.variable, use.stop.variable, onward))
         return stop
 
     def _casts(self, sizes: Floats, value: Value, itemsize: int) -> Floats:

@@ -14,6 +14,10 @@ class Optimizer:
     def seconds(self, costs: CostModel, parameter_bytes: float) -> float:
         return costs.optimizer_step(self.passes * parameter_bytes)
 
+    def fused(self) -> "Optimizer":
+        """In one sweep, as DeepSpeed's on the host: it reads the gradient, and reads and writes the rest."""
+        return Optimizer(self.states, 3 + 2 * self.states, 0)
+
 
 OPTIMIZERS = {
     "adamw": Optimizer(states=2, passes=20, temporaries=1),

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from autosolve.layout.layouts import Overlap
 from autosolve.space.choices import anatomies_of
 from autosolve.space.dataflow import Operation
+from autosolve.space.offload import NO_OFFLOAD, TO_HOST, Offload, Shard, move_seconds
 from autosolve.space.strategies import Splitting
 from costmodels.model import CostModel
 
@@ -28,15 +29,18 @@ class Pricing:
     share: float
     hidden: float  # seconds that the objective takes off
     overlaps: dict[str, Overlap]  # by the key of each parameter's source and gradient
+    moving: float = 1.0  # the share of the moves to and from the host that compute does not hide
 
 
 class Hiding:
     """Judged on fully sharded data parallelism, so that it does not depend on the plan."""
 
-    def __init__(self, operations: list[Operation], costs: CostModel, passes: int = 1) -> None:
+    def __init__(
+        self, operations: list[Operation], costs: CostModel, passes: int = 1, offload: Offload = NO_OFFLOAD
+    ) -> None:
         devices, axes = math.prod(costs.mesh_shape), tuple(range(len(costs.mesh_shape)))
         # A CPU rank computes and communicates on one core, so nothing is hidden.
-        calls = {op.call: op for op in operations} if devices > 1 and costs.device_type != "cpu" else {}
+        calls = {op.call: op for op in operations} if (devices > 1 or offload) and costs.device_type != "cpu" else {}
         seconds = {call: _ideal_seconds(op, costs, devices) for call, op in calls.items()}
         elapsed = list(itertools.accumulate(seconds.get(op.call, 0.0) for op in operations))
         compute = elapsed[-1] if elapsed else 0.0
@@ -53,6 +57,8 @@ class Hiding:
                 self._least[end.key] = float(is_bare)
                 traffic += own * (not is_bare)
         self._bundled = sum(operation.is_parameter for operation in operations) >= MIN_BUNDLED
+        moving = _moving_seconds(operations, costs, passes, offload) if offload else 0.0
+        self._moving = max(LEAST_SHARE, 1 - PACKING * compute / moving) if moving else 1.0
         self.seconds = min(compute, traffic)
         self.first_share = max(LEAST_SHARE, 1 - PACKING * compute / traffic) if self.seconds else 1.0
         if self.first_share > 0.9:
@@ -62,7 +68,19 @@ class Hiding:
 
     def pricing(self, share: float) -> Pricing:
         overlaps = {key: Overlap(max(share, least), self._bundled) for key, least in self._least.items()}
-        return Pricing(share, max(0.0, share - LEAST_SHARE) * self.seconds, overlaps)
+        return Pricing(share, max(0.0, share - LEAST_SHARE) * self.seconds, overlaps, self._moving)
+
+
+def _moving_seconds(operations: list[Operation], costs: CostModel, passes: int, offload: Offload) -> float:
+    """In a pass, on the busier direction of the host link."""
+    up = down = 0.0
+    for end in operations:
+        if end.source and (end.is_parameter or end.is_weight_gradient):
+            count = math.prod(end.tensor.spec.shape) / math.prod(costs.mesh_shape)
+            shard = Shard(count * end.source.dtype.itemsize, 0, count * end.tensor.spec.dtype.itemsize)
+            up += end.is_parameter * offload.fetch_seconds(costs, shard)
+            down += end.is_weight_gradient * move_seconds(costs, TO_HOST, shard.stored)
+    return max(up * (1 + bool(down) if offload.streams else 1 / passes), down)
 
 
 def _ideal_seconds(operation: Operation, costs: CostModel, devices: int) -> float:

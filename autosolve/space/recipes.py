@@ -77,9 +77,11 @@ def axes_of(recipe: Recipe) -> dict[str, int]:
 class RecipeRestriction:
     """Where an operation or a tensor cannot do as the recipe says, it is left free."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, keeps_shards: bool = False) -> None:
         self.recipe, self.axes = recipe, axes_of(recipe)
         self.names = list(self.axes)
+        by_sequence = {"cp": keeps_shards, "tp": keeps_shards and recipe.sequence_parallel}
+        self._insisted = [axis for axis, name in enumerate(self.names) if by_sequence.get(name)]
 
     def options(self, operation: Operation, splitting: Splitting, axis: int, options: list[Option]) -> list[Option]:
         name, roles = self.names[axis], splitting.roles
@@ -93,6 +95,8 @@ class RecipeRestriction:
         by_feature: list[Option] = [cut for cut in options if isinstance(cut, Cut) and not roles[cut]]
         if kernel and kernel.flops and by_feature:
             return by_feature
+        if axis in self._insisted and not by_feature:
+            options = [cut for cut in options if isinstance(cut, Cut) and roles[cut] == "sequence"] or options
         barred = (
             {"batch", "sequence"} if self.recipe.sequence_parallel is False or (kernel and kernel.flops) else {"batch"}
         )
@@ -118,6 +122,18 @@ class RecipeRestriction:
     def is_gathered(self, layout: Layout) -> bool:
         """Whether a weight in this layout is whole over the replicas."""
         return all(placement == R for name, placement in zip(self.names, layout) if name != "tp")
+
+    def resident(self, choices: list[Layout], rank: int) -> list[Layout]:
+        """The layouts in which a weight may stay between passes: `tp` splits a matrix there too."""
+        if rank < 2 or "tp" not in self.names:
+            return choices
+        return [own for own in choices if isinstance(own[self.names.index("tp")], Split)] or choices
+
+    def kept(self, choices: list[Layout]) -> list[Layout]:
+        """The layouts in which an activation may wait for backward."""
+        for axis in self._insisted:
+            choices = [own for own in choices if isinstance(own[axis], Split)] or choices
+        return choices
 
     def accumulators(self, choices: list[Layout]) -> list[Layout]:
         """Up to ZeRO-1 a replica adds up whole gradients, and from ZeRO-2 on it reduces them in every pass."""

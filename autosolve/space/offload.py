@@ -1,0 +1,96 @@
+"""What lies off the device, and what it costs to move and to update it there.
+
+Under every kind of offload the stored weights, their gradients and the optimizer's state are off the device, and the
+host steps the optimizer. With "optimizer" the device gets its shard of a weight once a step and keeps it; with "all" it
+gets it for each forward and each backward. On NVMe the trained weights and the state lie on the disk, and gradients
+stay in host memory.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autosolve.space.optimizers import Optimizer
+from costmodels.model import CostModel
+
+TO_DEVICE, TO_HOST, FROM_DISK = MOVES = "to_device", "to_host", "from_disk"
+
+
+class Shard(NamedTuple):
+    """The bytes of one rank's part of a weight, or of several weights."""
+
+    stored: float
+    trained: float  # as stored, or 0 if it is frozen
+    computed: float  # in the dtype of compute
+
+    @property
+    def is_cast(self) -> bool:
+        return self.computed != self.stored
+
+
+@dataclass(frozen=True)
+class Offload:
+    name: str = "none"
+
+    def __bool__(self) -> bool:
+        return self.name != "none"
+
+    @property
+    def streams(self) -> bool:
+        """Whether the device holds a weight only while it is in use."""
+        return self.name.startswith("all")
+
+    @property
+    def on_disk(self) -> bool:
+        return self.name.endswith("nvme")
+
+    @property
+    def fetch(self) -> str:
+        """The move that brings a weight to the device."""
+        return FROM_DISK if self.streams and self.on_disk else TO_DEVICE
+
+    def fetch_seconds(self, costs: CostModel, shard: Shard) -> float:
+        """The disk has a copy in the dtype of compute. From host memory a weight comes as stored, and is then cast."""
+        return move_seconds(costs, self.fetch, shard.computed if self.fetch == FROM_DISK else shard.stored)
+
+    def step_seconds(self, costs: CostModel, optimizer: Optimizer | None, shard: Shard) -> tuple[float, float]:
+        """The host's seconds to update the shard, and the disk's to read it with its state and to write both back."""
+        if optimizer is None or not shard.trained:
+            return 0.0, 0.0
+        if not self.on_disk:
+            return costs.host_step(optimizer.passes * shard.trained), 0.0
+        swapped = 2 * (1 + optimizer.states) * shard.trained + shard.computed * (self.streams and shard.is_cast)
+        return costs.host_step(optimizer.fused().passes * shard.trained), costs.disk(swapped)
+
+    def held(self, optimizer: Optimizer | None, shard: Shard) -> tuple[float, float]:
+        """The bytes in host memory and on the disk."""
+        trained = shard.trained if optimizer else 0 * shard.trained
+        state, frozen = trained * (optimizer.states if optimizer else 0), shard.stored - trained
+        if not self.on_disk:
+            return shard.stored + trained + state, 0.0
+        if self.streams:
+            return trained, shard.stored + state + shard.computed * (shard.computed != shard.stored)
+        return trained + frozen, trained + state
+
+    def held_in_all(self, optimizer: Optimizer | None, shards: Iterable[Shard]) -> tuple[int, int]:
+        """With what the update of the largest weight needs besides."""
+        host = disk = largest = 0.0
+        for shard in shards:
+            own = self.held(optimizer, shard)
+            host, disk, largest = host + own[0], disk + own[1], max(largest, shard.trained)
+        if optimizer:
+            host += largest * (1 + optimizer.states if self.on_disk else 2 * optimizer.temporaries)
+        return int(host), int(disk)
+
+
+NO_OFFLOAD = Offload()
+
+
+def move_seconds(costs: CostModel, kind: str, size: float) -> float:
+    """What comes from the disk passes through host memory piece by piece, at the pace of the slower leg."""
+    return max(costs.host_transfer(size), costs.disk(size) if kind == FROM_DISK else 0.0)
+
+
+def adding_seconds(costs: CostModel, size: float) -> float:
+    """For the host to add one pass's gradient to those before."""
+    return costs.host_step(3 * size)
