@@ -18,10 +18,11 @@ from autosolve.space.dataflow import Value
 from autosolve.space.offload import Offload, Shard
 from autosolve.space.stages import Segments
 from autosolve.space.strategies import Splitting, stored_bytes
+from costmodels.kernels import Attention, Matmul
 from costmodels.model import CostModel
 
 TOO_LARGE = 10.0  # times as long, for what will hardly fit
-REDUCTIONS_A_BLOCK = 4  # of its activations under tensor parallelism, forward and backward
+REDUCTIONS_A_BLOCK = 6  # what a block sends and copies under tensor parallelism, in all-reduces of its activations
 
 
 class Sizes(NamedTuple):
@@ -79,7 +80,10 @@ class Estimator:
                     else:
                         share = samples / self.batch
                 kernel, costs = splitting.kernel(sizes), site.costs
-                busy = costs.device_seconds(kernel) * share / ways if kernel else 0.0
+                busy = costs.device_seconds(kernel) if kernel else 0.0
+                if not exact and isinstance(kernel, Matmul | Attention):
+                    busy = kernel.flops / costs.peak_flops(kernel.dtype)  # a part may fill the device better
+                busy *= share / ways
                 on_cpu = costs.device_type == "cpu"
                 launch = costs.launch_seconds * (kernel is not None)
                 seconds.append(busy + launch if on_cpu else max(busy, launch))
@@ -92,6 +96,12 @@ class Estimator:
     def least(self, crew: Crew, site: Site, micro_batch: int) -> Floats:
         """The seconds of each segment in a pass, if every operator were split evenly and nothing were sent."""
         return self._compute(site, micro_batch, math.prod(site.costs.mesh_shape), exact=False)
+
+    def pace(self, crew: Crew, site: Site, micro_batch: int) -> float:
+        """About the seconds of a pass, to compare replicas by."""
+        devices = math.prod(crew.mesh)
+        ways = min(devices, micro_batch)
+        return float(self._compute(site, math.ceil(micro_batch / ways), devices / ways, exact=True).sum())
 
     def state(self, sizes: Sizes, offload: str) -> Floats:
         """Weights, gradients and optimizer state, on all devices of a replica together."""
@@ -140,10 +150,13 @@ class Estimator:
                     replicas > 1 or duty.passes > 1
                 )
                 again = np.maximum(0, held + kept + working - site.memory) / np.maximum(kept - least_kept, 1.0)
-                seconds = compute * (1 + np.minimum(again, 1) / 3)
+                seconds = compute * (1 + np.minimum(again, 1) ** 2 / 3)  # what is cheap to make again goes first
                 traffic = per_byte * ((2 - is_resident) * sizes.computed + sizes.trained)
                 exposed = np.maximum(traffic - 0.8 * seconds, 0.05 * traffic)
-                seconds = seconds + exposed / (duty.passes if is_resident else 1)
+                # Nothing hides the first and last transfers of a chunk.
+                exposed = exposed + laps * traffic / np.maximum(total(self.is_block * 1.0), laps) / 2
+                adding = costs.copy(1.5 * sizes.trained / (width if is_resident else devices)) * (duty.passes > 1)  # type: ignore[arg-type]
+                seconds = seconds + adding + exposed / (duty.passes if is_resident else 1)
                 best = np.minimum(best, seconds * np.where(again > 1, TOO_LARGE, 1))
         if offload := Offload(duty.offload):
             part, whole = sizes.stored / max(self.sizes.stored.sum(), 1.0), self.offloaded(costs, offload, devices)

@@ -69,6 +69,8 @@ class Fitter:
     def glance(self) -> Result | None:
         """In half the time, and within a few percent: one rung, a loose gap, and one program if that fits."""
         bench = self.bench
+        if bench.offload:
+            return self.search()
         free = self._solve(bench.variant(bench.prescribed), None, gap=NEGLIGIBLE)
         if free and bench.offload and too_large_for_host(bench, free):
             return None

@@ -54,6 +54,9 @@ class ProfiledEstimator(Estimator):
     def least(self, crew: Crew, site: Site, micro_batch: int) -> Floats:
         return self._of(crew, site, micro_batch, "seconds")
 
+    def pace(self, crew: Crew, site: Site, micro_batch: int) -> float:
+        return float(self.least(crew, site, micro_batch).sum())
+
     def likely(self, crew: Crew, site: Site, duty: Duty, starts: Floats, ends: Floats, laps: int = 1) -> Floats:
         seconds, memory = (
             sums[ends] - sums[starts]  # type: ignore[index]

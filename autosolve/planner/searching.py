@@ -29,14 +29,14 @@ from costmodels.units import format_bytes, format_seconds
 MAX_PLANS = 8
 FEW_PLANS = 4  # nothing is pruned before there are this many to compare
 FEW_CUTS = 10  # on a small cluster, up to this many ways to cut are all tried
-PATIENCE = 8  # arrangements in a row that bring no gain, after which the search of a larger cluster ends
+PATIENCE = 5  # arrangements in a row that bring no gain, after which the search of a larger cluster ends
 GAIN = 0.005
 SAMENESS = 0.02  # of an estimate, added for each solved arrangement that shares a trait with it
 MOST_ERROR = 1.25
 CLOSE_LOOK = 0.2  # of the time limit, kept for the best arrangement
 FULL = 0.8  # of the memory: a plan above this may have given up time to fit
 OVERTIME = 0.2  # of the time limit, which a kind of offload gets in any case while nothing fits
-ECHO = 1.08
+ECHO = 1.2
 STAGES_IN_TIME = 20  # no stage's solve takes more than this part of the time limit
 
 
@@ -187,7 +187,9 @@ class Search:
     def _is_known(self, arrangement: Arrangement) -> bool:
         sites, estimator = self.stager.sites, self.stager.estimator
         pairs = ((crew, site) for crew in arrangement.crews for site in sites.of_replicas(crew))
-        return all(estimator.knows(*pair, arrangement.micro_batch) for pair in pairs)
+        is_priced = all(estimator.knows(*pair, arrangement.micro_batch) for pair in pairs)
+        # A replica that would get no micro-batch is left idle by another arrangement.
+        return is_priced and all(all(self.stager.shares(crew, arrangement)) for crew in arrangement.crews)
 
     def obstacle(self) -> str | None:
         if loss_of(self.whole.graph) is None:

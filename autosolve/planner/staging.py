@@ -71,7 +71,7 @@ class Stager:
 
     def shares(self, crew: Crew, arrangement: Arrangement) -> tuple[int, ...]:
         sites = self.sites.of_replicas(crew)
-        seconds = [self.estimator.least(crew, site, arrangement.micro_batch).sum() for site in sites]
+        seconds = [self.estimator.pace(crew, site, arrangement.micro_batch) for site in sites]
         return _shares(seconds, self.count(arrangement))
 
     def likely(self, arrangement: Arrangement, stage: int, starts: Floats, ends: Floats) -> Floats:
@@ -100,7 +100,11 @@ class Stager:
         bounds = np.arange(len(segments) + 1)
         tables = [self.likely(arrangement, stage, bounds[:, None], bounds[None, :]) for stage in range(stages)]
         tried: dict[Starts, Outcome | None] = {}
-        while len(tried) < MAX_CUTS - self.glancing and (starts := cuts.balanced(tables, laps, count)) and starts not in tried:
+        while (
+            len(tried) < MAX_CUTS - self.glancing
+            and (starts := cuts.balanced(tables, laps, count))
+            and starts not in tried
+        ):
             hoped = [cuts.pipeline_seconds(tables, own, laps, count) for own, found in tried.items() if found]
             if hoped and cuts.pipeline_seconds(tables, starts, laps, count) > (1 - WORTH_A_CUT) * min(hoped):
                 break
@@ -171,7 +175,17 @@ class Stager:
         )
         site, memory = sites[turns.index(max(turns, key=len))], min(site.memory for site in sites)
         shape = tuple((op.group, op.pin, op.chunk // len(crews)) for op in dataflow.operations)
-        key = self.glancing, site, memory, crew.axes, crew.recipe, arrangement.micro_batch, arrangement.offload, passes.times, shape
+        key = (
+            self.glancing,
+            site,
+            memory,
+            crew.axes,
+            crew.recipe,
+            arrangement.micro_batch,
+            arrangement.offload,
+            passes.times,
+            shape,
+        )
         for solved_for, result in self._solved[key]:
             if result is None and solved_for <= waiting and not insist:
                 return None

@@ -1,0 +1,76 @@
+"""How long `search` takes beside T, and what it finds on mixed GPUs beside the A100s alone and beside even splits."""
+
+import argparse
+import resource
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import autosolve
+from autosolve import InfeasibleError, Recipe
+from autosolve.planner import api
+from autosolve.planner.arrangements import of_recipe
+from autosolve.planner.options import settle
+from autosolve.planner.staging import Stager
+from benchmarks import workloads
+from benchmarks.solver_time import in_own_process, yardstick
+from benchmarks.tables import Table
+
+MIXED = partial(workloads.llama, batch=256, seq=2048, layers=16)
+CASES = {  # the model, the cluster, the precision, and the target in T
+    "mixed": (MIXED, "8xA100+8xV100", "fp16", 4),
+    "mixed, the A100s alone": (MIXED, "8xA100", "fp16", None),
+    "70b": (partial(workloads.llama, "llama3-70b", 512), "512xH100", "bf16", 10),
+    "405b": (partial(workloads.llama, "llama3-405b", 2048), "16384xH100", "bf16", 40),
+}
+
+
+def searched(name: str) -> dict[str, Any]:
+    build, cluster, precision, _ = CASES[name]
+    with torch.device("meta"):
+        example = build()
+    start = time.perf_counter()
+    best = autosolve.search(*example, cluster=cluster, precision=precision)[0]
+    seconds, mebibytes = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    return {"seconds": seconds, "MiB": mebibytes, "step": best.step_time, "plan": str(best.recipe)}
+
+
+def even_splits() -> dict[str, Any]:
+    """The best recipe in which every GPU has the same samples and every stage the same blocks."""
+    _, cluster, precision, _ = CASES["mixed"]
+    with torch.device("meta"):
+        example = MIXED()
+    found = {}
+    with api.planning():
+        first = api.workbench(*example, settle(cluster, precision=precision))
+        stager = Stager(first.on(replace(first.options, even_stages=True, time_limit=600)))
+        for pp, tp, size in ((pp, tp, size) for pp in (1, 2, 4) for tp in (1, 2) for size in (1, 2, 4)):
+            recipe = settle(cluster, recipe=Recipe(pp=pp, tp=tp, micro_batch=size)).recipe
+            try:
+                found[str(recipe)] = stager.best(of_recipe(recipe, first.costs.cluster, 256)[0], insist=True).step_time
+            except InfeasibleError:
+                continue
+    return {"step": min(found.values()), "plan": min(found, key=found.__getitem__)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", action="append", choices=[*CASES, "even"])
+    parser.add_argument("--out", type=Path, default=Path("results/search.csv"))
+    flags = parser.parse_args()
+    table, t = Table(flags.out), in_own_process(yardstick)
+    table.add(case="T", seconds=t)
+    for name in flags.case or [*CASES, "even"]:
+        if name == "even":
+            table.add(case="mixed, the best even split", **in_own_process(even_splits))
+        else:
+            row = in_own_process(searched, name)
+            table.add(case=name, in_T=row["seconds"] / t, target=CASES[name][3], **row)
+
+
+if __name__ == "__main__":
+    main()
