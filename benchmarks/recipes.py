@@ -5,13 +5,14 @@ recipe has another, on that one too.
 """
 
 import argparse
+import math
 from functools import partial
 from pathlib import Path
 
 import torch
 
 import autosolve
-from autosolve.planner.comparison import recipe_plans
+from autosolve.planner.comparison import compare
 from benchmarks import workloads
 from benchmarks.tables import Table
 
@@ -51,8 +52,8 @@ def main() -> None:
             "time_limit": flags.time_limit,
             "gap": 0.003,
         }
-        others = recipe_plans(*workload, **options)
         solved = autosolve.plan(*workload, **options)
+        others = compare(*solved._origin.solved, seconds=math.inf).rivals
         sizes = [[size for size in plan.mesh.values() if size > 1] for plan in (solved, others[0])]
         alike = solved if sizes[0] == sizes[1] else autosolve.plan(*workload, mesh=others[0].mesh, **options)
         table.add(

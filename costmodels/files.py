@@ -28,6 +28,12 @@ def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Catches the usual mistakes before long work."""
+    if os.path.isdir(path) or not Path(path).parent.is_dir():
+        raise InputError(f"Cannot write {path}. Give a file in a folder that exists.")
+
+
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Writes all of `content` (text as UTF-8), or leaves the file as it was. An existing file keeps its mode."""
     data = content.encode() if isinstance(content, str) else content

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from autosolve.calibration.clock import Operands, time_in_turn, time_once
 from autosolve.layout.layouts import Mesh
-from autosolve.planner.api import planning, solve, workbench
+from autosolve.planner.api import solve, workbench
 from autosolve.planner.naming import computes_of
 from autosolve.planner.options import settle
+from autosolve.planner.workbench import planning
 from autosolve.program.instructions import Compute
 from autosolve.runtime.operators import bind_operator
 from autosolve.space.measured import memory_order, signature

@@ -58,6 +58,14 @@ class JointGraph:
     functions: dict[str, list[str]]  # by module, the torch functions that its own code called
     notes: list[str] = field(default_factory=list)
 
+    def forget_values(self) -> None:
+        """Lets go of the user's tensors and objects. The graph can then be planned, but not run."""
+        self.template = None
+        for source in self.sources:
+            object.__setattr__(source, "constant", None)
+        for node in self.graph.nodes:
+            node.meta.pop("value", None)
+
 
 @dataclass(frozen=True)
 class Precision:

@@ -1,7 +1,6 @@
 """The entry points. docs/api.md describes the options."""
 
 import contextlib
-import gc
 import numbers
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,18 +21,18 @@ from autosolve.planner.arrangements import of_recipe
 from autosolve.planner.fitting import Fitter
 from autosolve.planner.identity import identify
 from autosolve.planner.options import ClusterLike, MeshLike, Options, PrecisionLike, check_recipe, settle
+from autosolve.planner.origin import Origin, Solved
 from autosolve.planner.outcomes import Outcome
 from autosolve.planner.plans import Model, Plan, check_plain
 from autosolve.planner.reading import blueprint_of, facts_of
 from autosolve.planner.searching import Search
 from autosolve.planner.staging import Stager
-from autosolve.planner.workbench import Timings, Workbench
+from autosolve.planner.workbench import Timings, Workbench, planning
 from autosolve.runtime import batches, world
 from autosolve.runtime.runner import runner_of, sharding_of
 from autosolve.runtime.weights import Weights
 from autosolve.space.microbatches import batch_size, statistics_warning
 from autosolve.space.recipes import Recipe
-from autosolve.torch_internals import without_dispatch_modes
 from costmodels.profiles import Profiles
 
 
@@ -211,6 +210,7 @@ def workbench(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] |
     timings = Timings()
     with timings.of("capture"):
         graph = capture(model, args, kwargs or {}, options.precision, training=options.optimizer is not None)
+    graph.forget_values()  # the plan keeps the graph
     if any(source.kind == "parameter" and source.dtype.itemsize == 2 for source in graph.gradients):
         warnings.warn(
             "The model's weights are stored in 16 bits, so small updates will be rounded away. Keep them in float32 "
@@ -232,7 +232,7 @@ def solve(bench: Workbench) -> Outcome:
     if not recipe or (recipe.pp == 1 and (recipe.micro_batch or batch) * (recipe.dp or 1) >= batch):
         return Outcome.of(Fitter(bench).best())
     stager = Stager(bench)
-    even, *uneven = of_recipe(recipe, bench.costs.cluster, batch)
+    even, *uneven = (replace(own, offload=bench.offload.name) for own in of_recipe(recipe, bench.costs.cluster, batch))
     others = [stager.best(own) for own in uneven if all(all(stager.shares(crew, own)) for crew in own.crews)]
     outcomes = [stager.best(even, insist=not any(others)), *others]
     return min(filter(None, outcomes), key=lambda outcome: outcome.step_time)
@@ -248,17 +248,5 @@ def assemble(
         blueprint = blueprint_of(bench, outcome)
         facts = facts_of(model, bench, outcome, blueprint, notes)
         identity = identify(model, args, kwargs or {}, bench.graph, bench.options.optimizer is not None)
-    return Plan(**facts, timings=dict(bench.timings), _blueprint=blueprint, _identity=identity)
-
-
-@contextlib.contextmanager
-def planning() -> Iterator[None]:
-    """Hides from the caller's dispatch modes, and rests the collector, which would scan many live objects."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        with without_dispatch_modes():
-            yield
-    finally:
-        if enabled:
-            gc.enable()
+    origin = Origin(Solved(bench, outcome))
+    return Plan(**facts, timings=dict(bench.timings), _blueprint=blueprint, _identity=identity, _origin=origin)

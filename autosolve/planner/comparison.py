@@ -1,40 +1,136 @@
 """The usual hand recipes for a model on a cluster, to set beside the solved plan."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from operator import itemgetter
 
-from torch import nn
-
-from autosolve.planner.api import assemble, planning, workbench
+from autosolve.errors import AutosolveError
+from autosolve.planner.arrangements import INTERLEAVES, MAX_PASSES, MAX_STAGES, divisors, of_recipe
 from autosolve.planner.fitting import Fitter
-from autosolve.planner.options import settle
+from autosolve.planner.naming import solved_recipe
 from autosolve.planner.outcomes import Outcome
-from autosolve.planner.plans import Plan
-from autosolve.planner.workbench import Timings, Workbench
-from autosolve.space.recipes import Recipe
+from autosolve.planner.searching import Search
+from autosolve.planner.sites import Arrangement
+from autosolve.planner.workbench import Workbench
+from autosolve.report.facts import Comparison, Rival
+from autosolve.report.progress import progress_line
+from autosolve.space.recipes import Recipe, axes_of, with_degrees
+
+PART_OF_TIME_LIMIT = 1 / 3
+MAX_STAGED = 6  # recipes with micro-batches that are solved
+LEAST_SECONDS = 2.0  # of solving for one recipe
+DISTINCT_STAGES = 3  # the first, the last, and those between
 
 
 def usual_recipes(devices: int, per_machine: int, batch: int, sequence: int) -> Iterator[Recipe]:
     """Tensor parallelism stays inside a machine. Devices that the batch cannot fill split the sequence."""
-    for tp in (2**power for power in range(per_machine.bit_length()) if devices % 2**power == 0):
+    for tp in _widths(devices, per_machine):
         rest = devices // tp
         dp = max(count for count in range(1, min(rest, batch) + 1) if rest % count == 0)
         if rest // dp <= sequence:
-            degrees = {name: size for name, size in (("dp", dp), ("tp", tp), ("cp", rest // dp)) if size > 1}
-            yield from (Recipe(**degrees, zero=zero) for zero in ((0, 2, 3) if rest > 1 else (0,)))  # type: ignore[arg-type]
+            yield from (Recipe(dp=dp, tp=tp, cp=rest // dp, zero=zero) for zero in ((0, 2, 3) if rest > 1 else (0,)))
 
 
-def recipe_plans(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None, **options: Any) -> list[Plan]:
-    """The plans of the usual recipes that fit, fastest first. Each has its own mesh, so pins do not apply."""
-    options = {name: value for name, value in options.items() if name not in ("mesh", "pins", "recipe")}
-    plans = []
-    with planning():
-        first = workbench(model, args, kwargs, settle(**options))
-        cluster = first.costs.cluster
-        per_machine = math.gcd(*(machine.devices for machine in cluster.machines))
-        for recipe in usual_recipes(cluster.size, per_machine, first.size_of("batch"), first.size_of("sequence")):
-            bench = Workbench(first.graph, first.aliases, first.spread, settle(**options, recipe=recipe), Timings())
-            if found := Fitter(bench).search():
-                plans.append(assemble(model, args, kwargs, bench, Outcome.of(found)))
-    return sorted(plans, key=lambda plan: plan.step_time)
+def staged_recipes(devices: int, per_machine: int, batch: int, layers: int) -> Iterator[list[Recipe]]:
+    """For each set of degrees, its recipes with micro-batches: ZeRO-1 in a pipeline, and also ZeRO-3 without one."""
+    for tp in _widths(devices, per_machine):
+        for pp in (count for count in divisors(devices // tp) if count <= min(layers, MAX_STAGES)):
+            dp = devices // tp // pp
+            sizes = [size for size in divisors(max(batch // dp, 1)) if 1 < batch / dp / size <= MAX_PASSES]
+            laps = [count for count in INTERLEAVES if count == 1 or (pp > 1 and pp * count <= layers)]
+            for zero in (0,) if dp == 1 else (1,) if pp > 1 else (1, 3):
+                yield [
+                    Recipe(dp=dp, tp=tp, pp=pp, zero=zero, micro_batch=size, interleave=count)
+                    for size, count in itertools.product(sizes, laps)
+                    if count == 1 or batch >= dp * size * pp
+                ]
+
+
+def _widths(devices: int, per_machine: int) -> list[int]:
+    return [2**power for power in range(per_machine.bit_length()) if devices % 2**power == 0]
+
+
+def compare(whole: Workbench, outcome: Outcome | None = None, seconds: float | None = None) -> Comparison:
+    """Each recipe has its own mesh, so pins do not apply. The likeliest come first, and none begins after `seconds`.
+
+    Recipes with micro-batches are added if `outcome` has them, or once a recipe without them is found not to fit.
+    """
+    seconds = PART_OF_TIME_LIMIT * whole.options.time_limit if seconds is None else seconds
+    deadline = time.monotonic() + seconds
+    judge = _Judge(whole, outcome.stages[0].bench.options.offload if outcome else "none")
+    has_staged = bool(outcome and outcome.division)
+    waiting = judge.plain() | (judge.staged() if has_staged else {})
+    found = Comparison([], [], [], seconds)
+    with progress_line() as show:
+        while waiting:
+            likely = waiting.pop(recipe := min(waiting, key=waiting.__getitem__))
+            left = deadline - time.monotonic()
+            show(f"Comparing with hand recipes: {len(found.rivals)} fit so far, {len(waiting) + 1} to go")
+            if likely == math.inf:  # not even its weights fit
+                found.too_large.append(recipe)
+            elif left <= 0 and (found.rivals or left < -seconds):
+                found.left_out.append(recipe)
+            else:
+                judge.solve(recipe, max(left, LEAST_SECONDS), found)
+            if not (has_staged or found.rivals):
+                has_staged, waiting = True, waiting | judge.staged()
+    found.rivals.sort(key=lambda rival: rival.step_time)
+    return found
+
+
+class _Judge:
+    def __init__(self, whole: Workbench, offload: str) -> None:
+        self.whole = whole.on(replace(whole.options, pins={}, recipe=None, recompute=None, offload="none"))
+        self.search, self.cluster = Search(self.whole, Recipe(), None), whole.costs.cluster
+        self.stager, self.offload = self.search.stager, None if offload == "none" else offload
+        self.sizes = self.cluster.size, math.gcd(*(machine.devices for machine in self.cluster.machines))
+
+    def _estimated(self, recipes: Iterable[Recipe]) -> dict[Recipe, float]:
+        completed = (with_degrees(replace(recipe, offload=self.offload), self.cluster.size) for recipe in recipes)
+        return {recipe: self.search.prospect(self._arrangements(recipe)[0]).likely for recipe in completed}
+
+    def _arrangements(self, recipe: Recipe) -> list[Arrangement]:
+        return of_recipe(recipe, self.cluster, self.stager.batch)
+
+    def plain(self) -> dict[Recipe, float]:
+        return self._estimated(usual_recipes(*self.sizes, self.whole.size_of("batch"), self.whole.size_of("sequence")))
+
+    def staged(self) -> dict[Recipe, float]:
+        """The likeliest few, each with degrees of its own."""
+        if self.search.obstacle():
+            return {}
+        groups = map(self._estimated, staged_recipes(*self.sizes, self.stager.batch, self.search.arranger.layers))
+        best = [min(group.items(), key=itemgetter(1)) for group in groups if group]
+        return dict(sorted(best, key=itemgetter(1))[:MAX_STAGED])
+
+    def solve(self, recipe: Recipe, seconds: float, found: Comparison) -> None:
+        self.stager.deadline = time.monotonic() + (seconds := min(seconds, self.whole.options.time_limit))
+        try:
+            outcome = self._staged(recipe, seconds) if recipe.micro_batch else self._plain(recipe, seconds)
+        except AutosolveError:  # the solver ran out of time, or the mesh is past a limit
+            found.left_out.append(recipe)
+            return
+        if outcome is None:
+            (found.left_out if time.monotonic() > self.stager.deadline else found.too_large).append(recipe)
+            return
+        solved = solved_recipe(self.whole, outcome)
+        assert solved is not None
+        solved = replace(solved, micro_batch=recipe.micro_batch, interleave=recipe.interleave, offload=recipe.offload)
+        mesh = ({"pp": len(outcome.stages)} if len(outcome.stages) > 1 else {}) | axes_of(recipe)
+        found.rivals.append(Rival(solved, mesh, outcome.step_time, outcome.peak_memory))
+
+    def _plain(self, recipe: Recipe, seconds: float) -> Outcome | None:
+        arrangement, sites = self._arrangements(recipe)[0], self.stager.sites
+        (crew,) = arrangement.crews
+        options = sites.options_for(crew, sites.of(crew.ranks, crew.mesh), arrangement.offload, seconds)
+        result = Fitter(self.whole.on(options)).search()
+        return result and replace(Outcome.of(result), arrangement=arrangement)
+
+    def _staged(self, recipe: Recipe, seconds: float) -> Outcome | None:
+        stager = self.stager
+        stager.seconds_a_stage = seconds / min(recipe.pp or 1, DISTINCT_STAGES)
+        usable = (own for own in self._arrangements(recipe) if all(all(stager.shares(crew, own)) for crew in own.crews))
+        return min(filter(None, map(stager.best, usable)), key=lambda outcome: outcome.step_time, default=None)

@@ -5,19 +5,22 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from autosolve.capture import Precision
 from autosolve.errors import InputError
 from autosolve.planner.identity import Identity, decode, dtype_name, dtype_named
+from autosolve.planner.origin import Origin
 from autosolve.program.blueprint import Blueprint
 from autosolve.program.pipelines import Pipeline, StageBlueprint
-from autosolve.report.facts import Collective, Details, Operator, Stage
+from autosolve.report.facts import Collective, Details, Offloaded, Operator, Stage
 from autosolve.report.summary import as_json
+from autosolve.report.timeline import pack, unpack
 from autosolve.space.dataflow import Passes, Pin
+from autosolve.space.offload import Offload
 from autosolve.space.pins import parse_pins, pin_text, to_placements
-from autosolve.space.recipes import Recipe
+from autosolve.space.recipes import OFFLOAD, Recipe
 from autosolve.space.recomputation import MODES
 from costmodels import Cluster
 from costmodels.files import read_text
@@ -39,8 +42,9 @@ def to_text(plan: Any) -> str:
         "format": FORMAT,
         "version": VERSION,
         **as_json(plan),
-        "details": vars(plan._details),
+        "details": asdict(plan._details),
         "model": asdict(plan._identity),
+        "timeline": pack(plan._origin.timeline),
         "program": {
             "cluster": first.cluster.to_dict(),
             "copy_efficiency": first.copy_efficiency,
@@ -76,6 +80,7 @@ def _stage(blueprint: Blueprint) -> dict[str, Any]:
         "room": blueprint.room,
         "passes": blueprint.passes._asdict(),
         "recomputed": blueprint.recomputed,
+        "offload": blueprint.offload.name,
         "choices": keys,
     }
 
@@ -120,6 +125,12 @@ def _operator(record: dict[str, Any]) -> Operator:
     return Operator(_of(str, record["name"]), _of(str, record["module"]), shapes, _of(_NUMBER, record["seconds"]))
 
 
+def _offloaded(record: dict[str, Any] | None) -> Offloaded | None:
+    if record is None:
+        return None
+    return Offloaded(*(_of(field.type, record[field.name]) for field in fields(Offloaded)))
+
+
 def _row(kind: Any, values: Any) -> tuple[Any, ...]:
     return tuple(_of(kind, value) for value in _of(list, values))
 
@@ -145,7 +156,9 @@ def _blueprint(program: dict[str, Any], stages: list[Stage], shapes: Mapping[str
     for stage, own in zip(stages, _of(list, program["stages"]), strict=True):
         if unknown := set(own["recomputed"].values()).difference(MODES):
             raise ValueError(f"{unknown.pop()!r} is no way to recompute")
-        passes = own["passes"]
+        passes, offload = own["passes"], own.get("offload", "none")
+        if offload not in OFFLOAD or (laid and offload != laid[0].blueprint.offload.name):
+            raise ValueError(f"{offload!r:.60} is no offload, or not that of the other stages")
         blueprint = Blueprint(
             cluster,
             _mapping(int, own["axes"]),
@@ -159,6 +172,7 @@ def _blueprint(program: dict[str, Any], stages: list[Stage], shapes: Mapping[str
             {_of(str, key): choice for choice, keys in own["choices"].items() for key in _of(list, keys)},
             own["recomputed"],
             Passes(max(1, _of(int, passes["times"])), *(_of(_NUMBER, passes[name]) for name in Passes._fields[1:])),
+            Offload(offload),
         )
         laid.append(StageBlueprint(blueprint, stage.ranks, _row(int, own.get("shares", [1]))))
         size = math.prod(blueprint.mesh) * len(laid[-1].shares)
@@ -184,7 +198,8 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
     mesh, details = _mapping(int, document["mesh"]), document["details"]
     shapes = {name: _row(int, shape) for name, shape in details["parameters"].items()}
     shardings = _shardings(document["placements"], shapes)
-    if lacking := shapes.keys() - shardings.keys():
+    tied = _mapping(str, details["tied"])
+    if lacking := ({*shapes, *tied} - shardings.keys()) | (set(tied.values()) - shapes.keys()):
         raise KeyError(min(lacking))
     stages = [
         Stage(
@@ -230,8 +245,11 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
             _mapping(_NUMBER, details["solver"]),
             _row(str, details["layers"]),
             devices,
+            _offloaded(details.get("offloaded")),
+            tied,
         ),
         "recipe": document["recipe"] and Recipe(**document["recipe"]),
         "_identity": identity,
         "_blueprint": blueprint,
+        "_origin": Origin(unpack(_of(str, document["timeline"]))),
     }

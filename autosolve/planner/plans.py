@@ -16,16 +16,20 @@ from autosolve.capture.modules import RUNNER, held_tensors, substitute_in_lists
 from autosolve.errors import InputError
 from autosolve.planner import plan_file
 from autosolve.planner.identity import Identity, check_same_model
+from autosolve.planner.origin import Origin
 from autosolve.program.blueprint import Blueprint
 from autosolve.program.pipelines import Pipeline
+from autosolve.report.explanation import explanation, subject_of
 from autosolve.report.facts import Facts
-from autosolve.report.summary import as_text
+from autosolve.report.page import as_page
+from autosolve.report.summary import as_text, deepspeed_text
+from autosolve.report.trace import as_trace
 from autosolve.runtime import world
 from autosolve.runtime.crews import Post
 from autosolve.runtime.runner import BaseRunner, Runner
 from autosolve.runtime.staged_runner import StagedRunner, layouts_of
 from autosolve.runtime.weights import Weights, distribute
-from costmodels.files import write_atomically
+from costmodels.files import check_writable, write_atomically
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,6 +40,7 @@ class Plan(Facts):
 
     _blueprint: Blueprint | Pipeline = field(compare=False)
     _identity: Identity = field(compare=False)
+    _origin: Origin = field(compare=False)
 
     def __repr__(self) -> str:
         return as_text(self)
@@ -43,6 +48,12 @@ class Plan(Facts):
     def apply(self, model: Model, mesh: DeviceMesh | None = None, *, weights: Weights = None) -> Model:
         """Shards the model in place and returns it. Call it on every rank, before the optimizer is built."""
         blueprint = self._blueprint
+        if blueprint.offload.on_disk:
+            raise InputError(
+                f"This plan has offload={blueprint.offload.name!r}, and autosolve runs offload to host memory only. "
+                f"Plan with offload={blueprint.offload.name.removesuffix('-nvme')!r}, or train with DeepSpeed and this "
+                f"configuration:\n{deepspeed_text(self)}"
+            )
         world.start()
         with world.together("checking the model against the plan"):
             check_plain(model)
@@ -59,15 +70,29 @@ class Plan(Facts):
                 world.join(self.mesh, mesh)  # only checked: each stage makes its own
             post = Post(blueprint)
             own = layouts_of(post)
-            distribute(model, post.stage, own, weights, elsewhere=blueprint.holders.keys() - own.keys())
+            distribute(model, post.stage, own, weights, blueprint.holders.keys() - own.keys(), bool(blueprint.offload))
             runner = partial(StagedRunner, model, post, self)
         else:
             job = world.join(blueprint.axes, mesh)
-            distribute(model, job, blueprint.placements, weights)
+            distribute(model, job, blueprint.placements, weights, on_host=bool(blueprint.offload))
             runner = partial(Runner, model, job, blueprint, self)
         substitute_in_lists(model, {id(tensor): holder[key] for holder, key, tensor in before})
         runner().install()
         return model
+
+    def explain(self, name: str) -> str:
+        """How a parameter or a module's output is placed, and what the step would cost with it placed otherwise."""
+        subject, origin = subject_of(self, self._identity.classes, name), self._origin
+        return explanation(self, origin.timeline, subject, origin.alternatives(subject))
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes a report as one page that needs no network. A fresh plan also solves the hand recipes for it."""
+        check_writable(path)
+        write_atomically(path, as_page(self, self._identity.classes, self._origin.timeline, self._origin.comparison))
+
+    def to_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the simulated step as trace events, for Perfetto."""
+        write_atomically(path, as_trace(self, self._origin.timeline))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(path, plan_file.to_text(self))

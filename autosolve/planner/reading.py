@@ -11,6 +11,7 @@ from torch import nn
 from autosolve.layout.layouts import Sharding, stretch
 from autosolve.planner.identity import dtype_name
 from autosolve.planner.naming import amounts_to, computes_of, flops_of, heaviest, layers_of, role_of, solved_recipe
+from autosolve.planner.offloading import deepspeed_notes, offloaded_of
 from autosolve.planner.outcomes import Outcome, Pricer, SolvedStage
 from autosolve.planner.sites import Sites
 from autosolve.planner.workbench import Workbench
@@ -74,10 +75,12 @@ def facts_of(
             fullest.bytes,
             {name: tuple(parameter.shape) for name, parameter in model.named_parameters()},
             amounts_to(outcome),
-            (*whole.graph.notes, *_sharing_note(whole), *notes),
+            (*whole.graph.notes, *_sharing_note(whole), *deepspeed_notes(whole, outcome), *notes),
             dict(solution.statistics),
             tuple(layers_of(outcome, index) for index in range(len(stages))) if outcome.division else (),
             tuple((machine.device.name, machine.devices * count) for machine, count in whole.costs.cluster.nodes),
+            offloaded_of(whole, outcome),
+            {alias: name for alias, name in whole.aliases.items() if alias != name},
         ),
     }
 
@@ -99,7 +102,7 @@ def _collectives(sites: Sites, outcome: Outcome, first: StageBlueprint) -> Itera
     started = {
         one: Collective(e.kind, "+".join(names[axis] for axis in e.axes), e.bytes, e.seconds)
         for one in stage.program.instructions
-        if isinstance(one, Start) and (e := one.exchange)
+        if isinstance(one, Start) and not (e := one.exchange).is_move
     }
     if not (outcome.roster and outcome.division):
         yield from started.values()

@@ -34,6 +34,17 @@ class Stage:
 
 
 @dataclass(frozen=True)
+class Offloaded:
+    """The bytes are those of the machine whose memory is fullest."""
+
+    kind: str
+    host_memory: int
+    host_limit: int
+    disk_space: int
+    deepspeed: str  # for NVMe, the configuration to run, as JSON
+
+
+@dataclass(frozen=True)
 class Details:
     """What only the printed plan shows."""
 
@@ -49,6 +60,26 @@ class Details:
     solver: dict[str, float]
     layers: tuple[str, ...]  # of each stage; none if the batch goes through one mesh in one pass
     devices: tuple[tuple[str, int], ...]  # the cluster's, in rank order, and how many there are of each
+    offloaded: Offloaded | None = None
+    tied: dict[str, str] = field(default_factory=dict)  # a parameter's further names, and its name in `parameters`
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A hand recipe that fits, with its solved values."""
+
+    recipe: Recipe
+    mesh: dict[str, int]
+    step_time: float
+    peak_memory: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rivals: list[Rival]  # the fastest first
+    too_large: list[Recipe]
+    left_out: list[Recipe]  # not solved within `seconds`
+    seconds: float
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed.tensor import Placement, Shard
 
-from autosolve.report.facts import Facts
+from autosolve.report.facts import Facts, Offloaded
 from autosolve.space.blocks import family
 from costmodels.units import format_bytes, format_flops, format_seconds
 
@@ -19,6 +19,7 @@ MAX_PARAMETER_ROWS = 16
 MAX_COLLECTIVE_ROWS = 8
 MAX_STAGE_ROWS = 18
 MAX_LAYERS_TEXT = 60
+STAGE_HEADER = ["Stage", "Ranks", "Device", "Mesh", "Samples", "Busy", "Memory", "Layers"]
 
 
 def placements_text(placements: Sequence[Placement]) -> list[str]:
@@ -41,14 +42,14 @@ def memory_parts(parts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
 
 
-def as_text(plan: Facts) -> str:
+def headline(plan: Facts) -> list[tuple[str, str]]:
     details = plan._details
     count = sum(map(math.prod, details.parameters.values()))
     times = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in details.seconds.items())
     rate = plan.flops / plan.step_time if plan.step_time else 0.0
     devices = sum(len(stage.ranks) for stage in plan.stages)
     proof = f"cost {format_seconds(plan.cost)}, bound {format_seconds(plan.bound)}"
-    rows = [
+    return [
         ("Model", f"{details.model}, {count:,} parameters"),
         ("Cluster", details.hardware),
         ("Mesh", f"{_mesh_text(plan)}: {details.amounts_to}"),
@@ -58,47 +59,40 @@ def as_text(plan: Facts) -> str:
             "Memory",
             f"{format_bytes(plan.peak_memory)} of {format_bytes(details.memory_limit)} ({memory_parts(details.bytes)})",
         ),
+        *([("Offload", offload_text(details.offloaded))] if details.offloaded else []),
         ("Gap", f"{plan.gap:.2%} ({proof}), planned in {format_seconds(sum(plan.timings.values()))}"),
         *(("Note", note) for note in (*details.notes, *_fallback_note(plan))),
     ]
-    head = [
-        textwrap.fill(text, WIDTH, initial_indent=f"{label:9}", subsequent_indent=" " * 9, break_long_words=False)
+
+
+def labelled(rows: Iterable[tuple[str, str]], indent: int = 9) -> list[str]:
+    return [
+        textwrap.fill(
+            text, WIDTH, initial_indent=label.ljust(indent), subsequent_indent=" " * indent, break_long_words=False
+        )
         for label, text in rows
     ]
-    return "\n".join([*head, "", *_stages(plan), *_placements(plan), "", *_collectives(plan)])
 
 
-def comparison_json(others: Sequence[Facts]) -> list[dict[str, Any]]:
-    return [{key: one[key] for key in ("recipe", "mesh", "step_time", "peak_memory")} for one in map(as_json, others)]
-
-
-def comparison_text(plan: Facts, others: Sequence[Facts]) -> str:
-    def row(name: str, other: Facts) -> list[str]:
-        return [
-            name,
-            format_seconds(other.step_time),
-            f"{other.step_time / plan.step_time - 1:+.1%}",
-            format_bytes(other.peak_memory),
-        ]
-
-    rows = [row("this plan", plan), *(row(_flags(other), other) for other in others)]
-    lines = table(["Recipe", "Step", "Change", "Memory"], rows, (1, 2, 3))
-    if not others:
-        lines.append("None of the usual recipes fits.")
-    elif others[0].step_time < 0.99 * plan.step_time and list(others[0].mesh.values()) != list(plan.mesh.values()):
-        lines.append(f"The fastest is on another mesh. Try --mesh {'x'.join(map(str, others[0].mesh.values()))}.")
-    return "\n".join(lines)
-
-
-def _flags(plan: Facts) -> str:
-    recipe = plan.recipe
-    assert recipe is not None
-    words = [f"--{name} {size}" for name, size in plan.mesh.items()] + [f"--zero {recipe.zero}"]
-    share = recipe.recompute
-    words += ["--sequence-parallel"] * bool(recipe.sequence_parallel)
-    return " ".join(
-        words + [f"--recompute {share if isinstance(share, str) else format(share, '.3g')}"] * (share != "none")
+def as_text(plan: Facts) -> str:
+    return "\n".join(
+        [*labelled(headline(plan)), "", *_stages(plan), *_placements(plan), "", *_collectives(plan), *_deepspeed(plan)]
     )
+
+
+def offload_text(offloaded: Offloaded) -> str:
+    host = f"{format_bytes(offloaded.host_memory)} of {format_bytes(offloaded.host_limit)} host memory"
+    disk = f" and {format_bytes(offloaded.disk_space)} of disk" if offloaded.deepspeed else ""
+    return f"{offloaded.kind}: {host}{disk} a machine. Its times are estimates, not checked against measurements."
+
+
+def deepspeed_text(plan: Facts) -> str:
+    return plan._details.offloaded.deepspeed if plan._details.offloaded else ""
+
+
+def _deepspeed(plan: Facts) -> list[str]:
+    text = deepspeed_text(plan)
+    return ["", "NVMe offload runs under DeepSpeed. Set nvme_path in this configuration:", text] if text else []
 
 
 def _fallback_note(plan: Facts) -> list[str]:
@@ -125,11 +119,9 @@ def ranks_text(ranks: Iterable[int]) -> str:
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
-def _stages(plan: Facts) -> list[str]:
+def stage_rows(plan: Facts) -> list[list[str]]:
     """A row for each run of ranks that do alike."""
     details = plan._details
-    if not details.layers:
-        return []
     devices = [name for name, count in details.devices for _ in range(count)]
     rows = []
     for index, (stage, layers) in enumerate(zip(plan.stages, details.layers)):
@@ -138,8 +130,15 @@ def _stages(plan: Facts) -> list[str]:
             where = [str(index), ranks_text(rank for rank, *_ in run), device, "x".join(map(str, stage.mesh.values()))]
             short = textwrap.shorten(layers, MAX_LAYERS_TEXT, placeholder=" ...")
             rows.append([*where, str(samples), format_seconds(busy), format_bytes(memory), short])
+    return rows
+
+
+def _stages(plan: Facts) -> list[str]:
+    if not (rows := stage_rows(plan)):
+        return []
+    devices = [name for name, count in plan._details.devices for _ in range(count)]
     shown = rows if len(rows) <= MAX_STAGE_ROWS else [*rows[: MAX_STAGE_ROWS - 2], ["..."] + [""] * 7, rows[-1]]
-    lines = table(["Stage", "Ranks", "Device", "Mesh", "Samples", "Busy", "Memory", "Layers"], shown, (4, 5, 6))
+    lines = table(STAGE_HEADER, shown, (4, 5, 6))
     if idle := sorted(set(range(len(devices))).difference(*(stage.ranks for stage in plan.stages))):
         kinds = ", ".join(dict.fromkeys(devices[rank] for rank in idle))
         lines.append(f"Idle: rank{'s' * (len(idle) > 1)} {ranks_text(idle)} ({kinds})")

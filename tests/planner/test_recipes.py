@@ -7,8 +7,7 @@ from torch.distributed.tensor import Replicate, Shard
 import autosolve
 from autosolve import Recipe
 from autosolve.models import Decoder, preset
-from autosolve.planner.comparison import recipe_plans
-from autosolve.report.summary import comparison_text
+from autosolve.report.rivals import comparison_text
 from autosolve.suites.live_memory import peak_of_a_step
 from tests.parity import check_model
 from tests.planner.test_planning import decoder, kinds
@@ -86,8 +85,9 @@ def test_a_recipe_needs_a_batch_to_split():
 def test_the_solved_plan_is_no_slower_than_the_recipes():
     model, inputs = decoder(batch=4)
     options = {"cluster": "4xH100", "precision": "bf16"}
-    solved, others = autosolve.plan(model, inputs, mesh=(2, 2), **options), recipe_plans(model, inputs, None, **options)
-    assert len(others) == 7 and solved.step_time <= 1.01 * others[0].step_time
+    solved = autosolve.plan(model, inputs, mesh=(2, 2), time_limit=600, **options)
+    others = solved._origin.comparison
+    assert len(others.rivals) == 7 and solved.step_time <= 1.01 * others.rivals[0].step_time
     assert "--dp 2 --tp 2 --zero 3" in comparison_text(solved, others)
 
 

@@ -1,0 +1,154 @@
+"""Solves a plan again with one parameter or module pinned elsewhere, on the tables that it was solved with."""
+
+import glob
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from autosolve.errors import AutosolveError
+from autosolve.layout.layouts import Sharding, shardings
+from autosolve.planner.fitting import Fitter
+from autosolve.planner.naming import amounts_to
+from autosolve.planner.outcomes import Outcome, SolvedStage
+from autosolve.planner.sites import Sites
+from autosolve.planner.staging import Stager
+from autosolve.planner.timelines import timeline_of
+from autosolve.planner.workbench import Workbench
+from autosolve.program.blueprint import Adaptation
+from autosolve.report.explanation import MOVING, Alternatives, Solution, Subject
+from autosolve.report.progress import progress_line
+from autosolve.report.timeline import Timeline, totals
+from autosolve.space.choices import tensor_type
+from autosolve.space.dataflow import FREE, Operation, Pin
+from autosolve.space.pins import pin_text, resolve_pins
+from autosolve.space.stages import Division
+
+PART_OF_TIME_LIMIT = 1 / 2
+LEAST_SECONDS = 2.0  # of solving for one placement
+LEAST_SOLVED = 2  # whatever the time
+
+
+def alternatives_of(whole: Workbench, outcome: Outcome, timeline: Timeline, subject: Subject) -> Alternatives | str:
+    """Or why there are none. The placements nearest to the chosen one are solved first."""
+    if subject.kind == "tensor":
+        return "Alternatives are solved for parameters and modules. To move an input or an output, pin it."
+    seconds = PART_OF_TIME_LIMIT * whole.options.time_limit
+    deadline, pinner = time.monotonic() + seconds, _Pinner(whole, outcome, subject)
+    if len(set(pinner.ranks.values())) > 1:
+        return "The matches differ in their number of dimensions, so no one pin suits them. Narrow the name."
+    if not (place := pinner.place()):
+        return "It returns no tensor that the step uses, so there is nothing to pin. Name a part of it."
+    stage, operation, chosen = place
+
+    def distance(other: Sharding) -> tuple[int, int]:
+        return sum(map(lambda a, b: a != b, chosen, other)), abs(other.count(None) - chosen.count(None))
+
+    others = [own for own in shardings(tensor_type(operation.tensor.anatomy, 1), stage.crew.mesh) if own != chosen]
+    axes = [name for name, _ in stage.crew.axes]
+    found = Alternatives(axes, pinner.solution(chosen, outcome, timeline), [], [], [], seconds)
+    with progress_line() as show:
+        for number, other in enumerate(sorted(others, key=distance)):
+            show(f"Explaining: {number} of {len(others)} other placements solved")
+            if (left := deadline - time.monotonic()) <= 0 and number >= LEAST_SOLVED:
+                found.left_out.append(pin_text(other))
+                continue
+            allowed, began = max(left / min(len(others) - number, 4), LEAST_SECONDS), time.monotonic()
+            try:
+                solved = pinner.solve(other, allowed)
+            except AutosolveError:  # the solver ran out of time, or the pin puts the problem past a limit
+                found.left_out.append(pin_text(other))
+                continue
+            if solved:
+                drawn = timeline_of(solved, solved.sites or Sites(whole.options))
+                found.solved.append(pinner.solution(other, solved, drawn))
+            else:
+                (found.left_out if time.monotonic() > began + allowed else found.too_large).append(pin_text(other))
+    found.solved.sort(key=lambda solution: solution.step_time)
+    return found
+
+
+class _Pinner:
+    def __init__(self, whole: Workbench, outcome: Outcome, subject: Subject) -> None:
+        self.outcome, self.is_module = outcome, subject.kind == "module"
+        # A plan from a search is on a mesh of its own.
+        self.bench = whole if outcome.division else outcome.stages[0].bench
+        self.axes = max(len(stage.crew.mesh) for stage in outcome.stages)
+        nodes = {own.name: own.node for own in whole.graph.sources if own.kind == "parameter"}
+        if self.is_module:
+            nodes = {output.scope.path: output.node for output in whole.graph.module_outputs}
+        names = subject.matches if self.is_module else (whole.aliases[name] for name in subject.matches)
+        self.ranks = {name: len(nodes[name].meta["spec"].shape) for name in names if name in nodes}
+        self.kept = self._other_pins(self.bench.pins)
+
+    def _other_pins(self, pins: Mapping[str, Pin]) -> dict[str, Pin]:
+        """The user's, less what they say of the subject."""
+        kept: dict[str, Pin] = {}
+        for name, pin in pins.items():
+            ends = resolve_pins({name: pin}, self.bench.graph, self.bench.aliases, len(pin), {})
+            if self.ranks.keys().isdisjoint(ends.modules if self.is_module else ends.parameters):
+                kept[name] = pin
+                continue
+            for other in {**ends.parameters, **ends.inputs, **ends.outputs, **ends.modules}.keys() - self.ranks.keys():
+                earlier = kept.get(glob.escape(other), pin)
+                kept[glob.escape(other)] = tuple(old if new == FREE else new for old, new in zip(earlier, pin))
+        return kept
+
+    def _pinned(self, pin: Pin) -> Workbench:
+        padded = (*pin, *[FREE] * (self.axes - len(pin)))
+        return self.bench.with_pins(self.kept | {glob.escape(name): padded for name in self.ranks})
+
+    def _stager(self, bench: Workbench) -> tuple[Stager, tuple[int, ...] | None]:
+        """Also where the plan's cuts now are, unless the pin has changed the blocks."""
+        stager, division, arrangement = Stager(bench), self.outcome.division, self.outcome.arrangement
+        assert division and arrangement and self.outcome.sites
+        stager.sites = self.outcome.sites
+        names = [segment.name for segment in stager.micro(arrangement.micro_batch)[1].all]
+        cuts = [division.segments.all[start].name for start in division.starts[1:]]
+        return stager, (0, *map(names.index, cuts)) if set(cuts) <= set(names) else None
+
+    def place(self) -> tuple[SolvedStage, Operation, Sharding] | None:
+        """The first stage that has the subject, the operation that a pin acts on, and how the plan places it."""
+        stages, arrangement = self.outcome.stages, self.outcome.arrangement
+        if not self.is_module:
+            held = ((stage, op) for stage in stages for op in stage.dataflow.operations if op.is_parameter)
+            return next(((own, op, own.parameters[op.label]) for own, op in held if op.label in self.ranks), None)
+        # A module's output has a placement only once it is pinned: pin it freely, and hold all else as it was solved.
+        bench = self._pinned(())
+        dataflows = iter([bench.dataflow])
+        if self.outcome.division and arrangement:
+            stager, starts = self._stager(bench)
+            segments = stager.micro(arrangement.micro_batch)[1]
+            dataflows = (
+                map(Division(segments, starts, len(stages)).dataflow, range(len(stages))) if starts else iter([])
+            )
+        for stage, dataflow in zip(stages, dataflows):
+            if anchor := next(
+                (op for op in dataflow.operations if op.kind == "anchor" and op.label in self.ranks), None
+            ):
+                held_as = Adaptation(stage.blueprint(), dataflow, stage.bench.router)
+                formulation = held_as.formulation
+                pick = held_as.choose()[formulation.variable[anchor]]
+                return stage, anchor, formulation.choices[anchor].shardings[pick]
+        return None
+
+    def solve(self, sharding: Sharding, seconds: float) -> Outcome | None:
+        bench, arrangement = self._pinned(sharding), self.outcome.arrangement
+        bench.options = replace(bench.options, time_limit=seconds)
+        if not (self.outcome.division and arrangement):
+            result = Fitter(bench).search()
+            return result and replace(Outcome.of(result), arrangement=arrangement)
+        stager, starts = self._stager(bench)
+        return stager.outcome(arrangement, starts)[0] if starts else stager.best(arrangement)
+
+    def solution(self, sharding: Sharding, outcome: Outcome, timeline: Timeline) -> Solution:
+        before, after = (_parameters(own.stages) for own in (self.outcome, outcome))
+        moved = [
+            name for name in before if before[name] != after.get(name) and (self.is_module or name not in self.ranks)
+        ]
+        moves = totals(timeline.counted(timeline.first_lanes()), MOVING)
+        figures = outcome.step_time, outcome.peak_memory, outcome.seconds
+        return Solution(pin_text(sharding), *figures, moves, amounts_to(outcome), moved)
+
+
+def _parameters(stages: Sequence[SolvedStage]) -> dict[str, Sharding]:
+    return {name: sharding for stage in stages for name, sharding in stage.parameters.items()}

@@ -1,0 +1,108 @@
+"""A step in Chrome's trace-event JSON, which Perfetto opens."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from autosolve.report.facts import Facts
+from autosolve.report.summary import headline
+from autosolve.report.timeline import COMPUTE_STREAM, Lane, Level, Occurrence, Pattern, Slice, Timeline
+
+MAX_INNER_EVENTS = 200_000
+# Times are microseconds. Eighths of one are exact in binary, so a reader's rounding cannot make neighbours overlap.
+GRID = 125  # nanoseconds
+MAX_SUBJECTS = 8
+WAITING = "waiting micro-batches"
+
+
+def as_trace(plan: Facts, timeline: Timeline) -> str:
+    detailed = _detailed(timeline)
+    lanes = (_LaneWriter(timeline, number, lane).events(detailed) for number, lane in enumerate(timeline.lanes, 1))
+    about = {label: text for label, text in headline(plan) if label != "Note"}
+    every = {turn.micro_batch for lane in timeline.lanes for turn in lane.turns}
+    about["Detail"] = f"Operators and collectives are shown for {len(detailed)} of {len(every)} micro-batches."
+    events = ",\n".join(map(json.JSONEncoder(separators=(",", ":")).encode, (event for own in lanes for event in own)))
+    return f'{{"displayTimeUnit": "ns", "otherData": {json.dumps(about)}, "traceEvents": [\n{events}\n]}}\n'
+
+
+def _detailed(timeline: Timeline) -> set[int]:
+    """The micro-batches whose turns show their inside: the first, the last, and as many more as Perfetto likes."""
+    sizes: dict[int, int] = {}
+    for turn in (turn for lane in timeline.lanes for turn in lane.turns):
+        pattern = timeline.patterns[turn.pattern]
+        sizes[turn.micro_batch] = sizes.get(turn.micro_batch, 0) + len(pattern.slices) + 2 * len(pattern.levels)
+    detailed = {min(sizes), max(sizes)}
+    left = MAX_INNER_EVENTS - sum(map(sizes.__getitem__, detailed))
+    for micro_batch in sorted(sizes.keys() - detailed):
+        if (left := left - sizes[micro_batch]) >= 0:
+            detailed.add(micro_batch)
+    return detailed
+
+
+def _microseconds(nanoseconds: int) -> float:
+    return round(nanoseconds / GRID) * GRID / 1000
+
+
+class _LaneWriter:
+    """A lane is a process, and each of its streams a thread. Operators nest in their turn."""
+
+    def __init__(self, timeline: Timeline, pid: int, lane: Lane) -> None:
+        self.patterns, self.pid, self.lane = timeline.patterns, pid, lane
+        self.tids = {COMPUTE_STREAM: 1}
+        self.has_chunks = len({self.patterns[turn.pattern].chunk for turn in lane.turns[:-1]}) > 1
+        self.has_micro_batches = any(turn.micro_batch for own in timeline.lanes for turn in own.turns)
+        self.shown: dict[str, int] = {}
+
+    def events(self, detailed: set[int]) -> Iterator[dict[str, Any]]:
+        lane = self.lane
+        highest = {
+            at: max(self.patterns[at].levels, key=lambda own: sum(own[1:])) for at in {t.pattern for t in lane.turns}
+        }
+        yield self._counter(0, "memory limit", lane.memory_limit)
+        for turn in lane.turns:
+            pattern, is_detailed = self.patterns[turn.pattern], turn.micro_batch in detailed
+            yield self._event(self._whole(turn, pattern), turn.start)
+            yield from (self._event(one, turn.start) for one in (pattern.slices if is_detailed else ()))
+            for level in pattern.levels if is_detailed else (highest[turn.pattern]._replace(start=0),):
+                yield from self._memory(turn, level)
+        yield from (self._event(one, 0) for one in lane.slices)
+        end = lane.turns[-1].start + self.patterns[lane.turns[-1].pattern].length
+        yield self._counter(end, "memory limit", lane.memory_limit)
+        yield self._metadata("process_name", 0, name=lane.name)
+        yield self._metadata("process_sort_index", 0, sort_index=self.pid)
+        for stream, tid in self.tids.items():
+            yield self._metadata("thread_name", tid, name=stream)
+
+    def _whole(self, turn: Occurrence, pattern: Pattern) -> Slice:
+        name = pattern.name
+        if name != "optimizer":
+            name += f" {turn.micro_batch}" * self.has_micro_batches + f", chunk {pattern.chunk}" * self.has_chunks
+        return Slice(0, pattern.length, COMPUTE_STREAM, "turn", name)
+
+    def _event(self, one: Slice, offset: int) -> dict[str, Any]:
+        start, end = _microseconds(offset + one.start), _microseconds(offset + one.start + one.length)
+        # Thread ids are unique over all processes, as on Linux.
+        tid = self._tid(self.tids.setdefault(one.stream, len(self.tids) + 1))
+        event = {"ph": "X", "pid": self.pid, "tid": tid, "ts": start, "dur": end - start, "name": one.name}
+        subjects = one.subject.split("\n")
+        more = f" and {len(subjects) - MAX_SUBJECTS} more" * (len(subjects) > MAX_SUBJECTS)
+        details = {"of": ", ".join(subjects[:MAX_SUBJECTS]) + more, "bytes": one.bytes}
+        details = {name: value for name, value in details.items() if value}
+        return event | {"cat": one.kind} | ({"args": details} if details else {})
+
+    def _tid(self, number: int) -> int:
+        return self.pid * 10_000 + number
+
+    def _memory(self, turn: Occurrence, level: Level) -> Iterator[dict[str, Any]]:
+        """Only what has changed."""
+        parts = dict(zip(Level._fields[1:], level[1:])) | {WAITING: turn.waiting}
+        for name, size in ({"total": sum(parts.values())} | parts).items():
+            if self.shown.get(name, 0) != size:
+                self.shown[name] = size
+                yield self._counter(turn.start + level.start, f"memory: {name}", size)
+
+    def _counter(self, time: int, name: str, size: int) -> dict[str, Any]:
+        return {"ph": "C", "pid": self.pid, "ts": _microseconds(time), "name": name, "args": {"bytes": size}}
+
+    def _metadata(self, kind: str, tid: int, **values: Any) -> dict[str, Any]:
+        return {"ph": "M", "pid": self.pid, "tid": self._tid(tid) if tid else self.pid, "name": kind, "args": values}
