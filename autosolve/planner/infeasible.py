@@ -49,7 +49,7 @@ def too_large_for_host(bench: Workbench, result: Result) -> InfeasibleError | No
     if recipe and recipe.zero == 0 and (recipe.dp or 1) > 1:
         ways.insert(0, "shard it with a zero above 0")
     if not bench.offload.on_disk:
-        ways.insert(0, f'offload="{bench.offload.name}-nvme"')
+        ways.insert(0, f'offload="{bench.offload.name.partition("-")[0]}-nvme"')
     return InfeasibleError(
         f'With offload="{bench.offload.name}", a machine needs {_rounded_up(needed * machine.devices)} of host memory '
         f"({format_bytes(needed)} a device) and has {format_bytes(machine.host_memory)}. "

@@ -75,8 +75,9 @@ def amounts_to(outcome: Outcome) -> str:
     for mode, count in modes.items():
         phrases.append(f"{count} of {_blocks(outcome)} blocks recomputed{_RECOMPUTED[mode]}")
     if offload := stage.bench.offload:
-        what = "parameters and optimizer" if offload.streams else "optimizer"
-        phrases.append(f"{what} {'on NVMe' if offload.on_disk else 'in host memory'}")
+        state, weights = ("on NVMe" if own else "in host memory" for own in (offload.on_disk, offload.reads_disk))
+        fetched = "parameters and " if weights == state else f"parameters {weights}, "
+        phrases.append(f"{fetched * offload.streams}optimizer {state}")
     return ", ".join(phrases)
 
 

@@ -23,13 +23,11 @@ class Shard(NamedTuple):
     trained: float  # as stored, or 0 if it is frozen
     computed: float  # in the dtype of compute
 
-    @property
-    def is_cast(self) -> bool:
-        return self.computed != self.stored
-
 
 @dataclass(frozen=True)
 class Offload:
+    """One of a recipe's kinds, or of DeepSpeed's two more: "all-optimizer-nvme" and "all-nvme-parameters"."""
+
     name: str = "none"
 
     def __bool__(self) -> bool:
@@ -42,12 +40,18 @@ class Offload:
 
     @property
     def on_disk(self) -> bool:
+        """Whether the optimizer's state is."""
         return self.name.endswith("nvme")
+
+    @property
+    def reads_disk(self) -> bool:
+        """Whether the weights that the device fetches are on the disk."""
+        return self.name.startswith("all-nvme")
 
     @property
     def fetch(self) -> str:
         """The move that brings a weight to the device."""
-        return FROM_DISK if self.streams and self.on_disk else TO_DEVICE
+        return FROM_DISK if self.reads_disk else TO_DEVICE
 
     def fetch_seconds(self, costs: CostModel, shard: Shard) -> float:
         """The disk has a copy in the dtype of compute. From host memory a weight comes as stored, and is then cast."""
@@ -57,20 +61,23 @@ class Offload:
         """The host's seconds to update the shard, and the disk's to read it with its state and to write both back."""
         if optimizer is None or not shard.trained:
             return 0.0, 0.0
-        if not self.on_disk:
-            return costs.host_step(optimizer.passes * shard.trained), 0.0
-        swapped = 2 * (1 + optimizer.states) * shard.trained + shard.computed * (self.streams and shard.is_cast)
-        return costs.host_step(optimizer.fused().passes * shard.trained), costs.disk(swapped)
+        swapped = 2 * (1 + optimizer.states) * shard.trained * self.on_disk + self._copy_on_disk(shard)
+        passes = (optimizer.fused() if self.on_disk else optimizer).passes
+        return costs.host_step(passes * shard.trained), costs.disk(swapped)
+
+    def _copy_on_disk(self, shard: Shard) -> float:
+        """What the device reads, unless that is the very weight that the optimizer updates."""
+        return shard.computed * (self.reads_disk and (shard.computed != shard.stored or not self.on_disk))
 
     def held(self, optimizer: Optimizer | None, shard: Shard) -> tuple[float, float]:
         """The bytes in host memory and on the disk."""
-        trained = shard.trained if optimizer else 0 * shard.trained
+        trained = shard.trained if optimizer else 0.0
         state, frozen = trained * (optimizer.states if optimizer else 0), shard.stored - trained
         if not self.on_disk:
-            return shard.stored + trained + state, 0.0
-        if self.streams:
-            return trained, shard.stored + state + shard.computed * (shard.computed != shard.stored)
-        return trained + frozen, trained + state
+            return shard.stored + trained + state, self._copy_on_disk(shard)
+        if self.reads_disk:
+            return trained, shard.stored + state + self._copy_on_disk(shard)
+        return trained + frozen + shard.computed * self.streams, trained + state
 
     def held_in_all(self, optimizer: Optimizer | None, shards: Iterable[Shard]) -> tuple[int, int]:
         """With what the update of the largest weight needs besides."""

@@ -1,0 +1,185 @@
+"""Reads what a DeepSpeed configuration says about the batch, the precision, ZeRO and offload."""
+
+import math
+import os
+import reprlib
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from autosolve.errors import InputError
+from costmodels.files import read_text
+from costmodels.foreign import parse_json
+from costmodels.nodes import located, lowered
+from costmodels.units import format_bytes
+
+MAX_BYTES = 2**20
+BATCH, MICRO_BATCH, ACCUMULATION = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_KEYS = (BATCH, MICRO_BATCH, ACCUMULATION, "fp16", "bf16", "bfloat16", "zero_optimization", "activation_checkpointing")
+_BUCKETS = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
+_OLD_FLAGS = {"offload_optimizer": ("cpu_offload",), "offload_param": ("cpu_offload_param", "cpu_offload_params")}
+_ZERO_KEYS = ("stage", *_BUCKETS, *_OLD_FLAGS, *sum(_OLD_FLAGS.values(), ()))
+# By where the optimizer lies, and where the parameters do.
+_OFFLOADS = {
+    ("none", "none"): "none",
+    ("cpu", "none"): "optimizer",
+    ("cpu", "cpu"): "all",
+    ("cpu", "nvme"): "all-nvme-parameters",
+    ("nvme", "none"): "optimizer-nvme",
+    ("nvme", "cpu"): "all-optimizer-nvme",
+    ("nvme", "nvme"): "all-nvme",
+}
+
+
+@dataclass(frozen=True)
+class DeepSpeed:
+    """`None` is what the file leaves out or leaves to "auto"."""
+
+    path: str
+    batch: int | None
+    micro_batch: int | None
+    accumulation: int | None
+    precision: str | None
+    zero: int | None
+    offload: str
+    optimizer: str | None
+    recomputes: bool
+    notes: tuple[str, ...]
+
+    def batches(self, replicas: int, batch: int | None = None, micro_batch: int | None = None) -> tuple[int, int]:
+        """The global batch and the micro-batch. The arguments, if given, override the file's."""
+        passes = self.accumulation
+        if batch:
+            return batch, micro_batch or self.micro_batch or math.ceil(batch / replicas / (passes or 1))
+        if self.batch is None:
+            size = micro_batch or self.micro_batch or 1
+            return size * (passes or 1) * replicas, size
+        if micro_batch:
+            return self.batch, micro_batch
+        known = (self.micro_batch or 1) * (passes or 1) * replicas
+        has_all = self.micro_batch and passes
+        if self.batch % known or (has_all and self.batch != known):
+            given = ((MICRO_BATCH, self.micro_batch), (ACCUMULATION, passes), ("replicas", replicas))
+            product = " x ".join(f"{name} {value}" for name, value in given if value)
+            raise InputError(
+                f"{self.path}: {BATCH} is {self.batch}, which is not {'' if has_all else 'a multiple of '}"
+                f"{product} = {known}. Check --cluster, or leave one of them out."
+            )
+        return self.batch, self.micro_batch or self.batch // known
+
+
+def read_deepspeed(path: str | os.PathLike[str]) -> DeepSpeed:
+    text = read_text(path, MAX_BYTES)
+    with located(path):
+        top = _table(parse_json(text), _KEYS)
+        if top.keys().isdisjoint(_KEYS):
+            raise InputError(f"This is no DeepSpeed configuration: it has none of {', '.join(_KEYS[:-1])}.")
+        notes: list[str] = []
+        sizes = [_count(top, key, 1) for key in (BATCH, MICRO_BATCH, ACCUMULATION)]
+        precision, optimizer = _precision(top, notes), _optimizer(top, notes)
+        with located("zero_optimization"):
+            stage, offload = _zero(top.get("zero_optimization"), 2 if precision else 4, notes)
+        recomputes = isinstance(top.get("activation_checkpointing"), dict)
+        batch, micro_batch, accumulation = sizes
+        return DeepSpeed(
+            str(path), batch, micro_batch, accumulation, precision, stage, offload, optimizer, recomputes, tuple(notes)
+        )
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _table(value: Any, read: tuple[str, ...]) -> dict[str, Any]:
+    """DeepSpeed has many keys that do not matter here, so only a near miss of one that is `read` is refused."""
+    table = {} if _word(value) in (None, "auto") else lowered(value)
+    for key in table.keys() - set(read):
+        if nearest := get_close_matches(key[:80], read, n=1, cutoff=0.9):
+            raise InputError(f"Unknown key {reprlib.repr(key)}. Write {nearest[0]}.")
+    return table
+
+
+def _count(table: dict[str, Any], key: str, least: int, most: int = 10**9 - 1) -> int | None:
+    if (value := _word(table.get(key))) in (None, "auto"):
+        return None
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not (least <= number <= most and number.is_integer()):
+        raise InputError(f'{key} is {reprlib.repr(value)}; give a whole number from {least} to {most:,}, or "auto".')
+    return int(number)
+
+
+def _flag(table: dict[str, Any], key: str) -> bool | None:
+    """`None` for "auto"."""
+    value = _word(table.get(key))
+    if value not in (True, False, "true", "false", "1", "0", "auto", None):
+        raise InputError(f'{key} is {reprlib.repr(value)}; give true, false or "auto".')
+    return None if value == "auto" else value in (True, "true", "1")
+
+
+def _precision(top: dict[str, Any], notes: list[str]) -> str | None:
+    states = []
+    for key, name in (("bf16", "bf16"), ("bfloat16", "bf16"), ("fp16", "fp16")):
+        with located(key):
+            is_auto = _word(top.get(key)) == "auto"
+            states.append((name, None if is_auto else _flag(_table(top.get(key), ("enabled",)), "enabled")))
+    enabled = {name for name, state in states if state}
+    if len(enabled) > 1:
+        raise InputError("fp16.enabled and bf16.enabled are both true. Keep one.")
+    if not enabled and (open_ := [name for name, state in states if state is None]):
+        notes.append(f'The precision is "auto", and is taken as {open_[-1]} unless --precision says otherwise.')
+        return open_[-1]
+    return next(iter(enabled), None)
+
+
+def _optimizer(top: dict[str, Any], notes: list[str]) -> str | None:
+    with located("optimizer"):
+        table = _table(top.get("optimizer"), ("type", "params"))
+        kind, momentum = _word(table.get("type")), _word(_table(table.get("params"), ()).get("momentum"))
+    if kind == "sgd":
+        return "sgd" if momentum in (None, 0, "0", "0.0") else "momentum"
+    if kind not in (None, "auto") and "adam" not in str(kind):
+        notes.append(f"The optimizer {reprlib.repr(table['type'])} is priced as AdamW.")
+    return None
+
+
+def _zero(value: Any, itemsize: int, notes: list[str]) -> tuple[int | None, str]:
+    if not isinstance(value, dict) and value is not None:
+        value = {"stage": value}
+    table = _table(value, _ZERO_KEYS)
+    if isinstance(given := _word(table.setdefault("stage", 0)), bool) or given in ("true", "false"):
+        table["stage"] = int(given in (True, "true"))
+    stage = _count(table, "stage", 0, 3)
+    optimizer, parameters = (_device(table, key, notes) for key in _OLD_FLAGS)
+    if parameters != "none" and stage not in (3, None):
+        raise InputError(f"Parameters are offloaded, which needs stage 3, but stage is {stage}. Change one of them.")
+    if optimizer != "none" and stage == 0:
+        raise InputError("The optimizer is offloaded, which needs a stage from 1 to 3, but stage is 0 or missing.")
+    if optimizer == "none" != parameters:
+        notes.append("With offloaded parameters, the optimizer is priced as in host memory, though the file keeps it.")
+        optimizer = "cpu"
+    if elements := max(_count(table, key, 0, 10**15) or 0 for key in _BUCKETS):
+        notes.append(
+            f"DeepSpeed's buckets are not in the device's memory above; the largest has {elements:,} elements, "
+            f"or {format_bytes(elements * itemsize)}."
+        )
+    return 3 if parameters != "none" else stage, _OFFLOADS[optimizer, parameters]
+
+
+def _device(zero: dict[str, Any], key: str, notes: list[str]) -> str:
+    with located(key):
+        table = _table(zero.get(key), ("device", "nvme_path"))
+        device = _word(table.get("device"))
+        if device not in ("none", "cpu", "nvme", "auto", None):
+            raise InputError(f'device is {reprlib.repr(device)}; give "none", "cpu" or "nvme".')
+        if not isinstance(table.get("nvme_path"), str | None):
+            raise InputError(f"nvme_path is {reprlib.repr(table['nvme_path'])}; give a folder in quotes.")
+    for old in (old for old in _OLD_FLAGS[key] if _flag(zero, old)):
+        if device in ("none", "nvme"):
+            raise InputError(f'{old} is true, but {key}.device is "{device}". Keep one.')
+        device = "cpu"
+    if device == "auto":
+        notes.append(f'{key}.device is "auto", and is taken as "none" unless --offload says otherwise.')
+    return str(device) if device in ("cpu", "nvme") else "none"

@@ -1,0 +1,74 @@
+"""The diagnosis of one way of training."""
+
+import contextlib
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autosolve.diagnosis.changes import Change, helpful_changes
+from autosolve.diagnosis.deepspeed import DeepSpeed
+from autosolve.diagnosis.runs import Planner, Run, Setup
+from autosolve.diagnosis.throughput import Measured
+from autosolve.errors import InfeasibleError, InputError
+from autosolve.planner.workbench import planning
+from autosolve.space.recipes import OFFLOAD, Recipe, with_degrees
+
+# A measured step is in line if it is within this factor of the expected one. Offload's figures are only estimates.
+TOLERANCE, OFFLOAD_TOLERANCE = 1.25, 1.5
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    run: Run
+    measured_step_time: float | None
+    changes: list[Change]
+    notes: tuple[str, ...]
+
+    @property
+    def tolerance(self) -> float:
+        return OFFLOAD_TOLERANCE if self.run.whole.offload else TOLERANCE
+
+    @property
+    def verdict(self) -> str | None:
+        if self.measured_step_time is None:
+            return None
+        ratio = self.measured_step_time / self.run.outcome.step_time
+        return "in line" if abs(math.log(ratio)) <= math.log(self.tolerance) else "slower" if ratio > 1 else "faster"
+
+
+def setup_of(options: dict[str, Any], batch: int | None, devices: int, deepspeed: DeepSpeed | None) -> Setup:
+    """What the flags give overrides the file. Without any recipe or mesh, all devices are replicas."""
+    if deepspeed is None:
+        return Setup(options if "mesh" in options else {"recipe": Recipe()} | options, batch)
+    given: Recipe = options.get("recipe") or Recipe()
+    batch, micro_batch = deepspeed.batches(with_degrees(given, devices).dp or 1, batch, given.micro_batch)
+    offload = given.offload or deepspeed.offload
+    recipe = replace(
+        given,
+        micro_batch=micro_batch,
+        zero=deepspeed.zero if given.zero is None else given.zero,
+        offload=offload if offload in OFFLOAD else "all-nvme",
+        recompute="full" if deepspeed.recomputes and given.recompute is None else given.recompute,
+    )
+    known = {name: value for name in ("precision", "optimizer") if (value := getattr(deepspeed, name))}
+    return Setup(known | options | {"recipe": recipe}, batch, offload, is_deepspeed=True)
+
+
+def diagnose(
+    planner: Planner, setup: Setup, measured: Measured | None = None, notes: tuple[str, ...] = ()
+) -> Diagnosis:
+    with planning():
+        run = _as_by_hand(planner, setup)
+        if setup.recipe and setup.recipe.recompute is None and run.whole.prescribed:
+            notes = (*notes, "It does not fit without recomputation, so all blocks are taken to be recomputed.")
+        step_time = measured.step_time(run.work) if measured else None
+        return Diagnosis(run, step_time, helpful_changes(planner, run), notes)
+
+
+def _as_by_hand(planner: Planner, setup: Setup) -> Run:
+    """People recompute nothing or everything, where a plan would recompute just enough."""
+    if setup.recipe and setup.recipe.recompute is None:
+        for how in ("none", "full"):
+            with contextlib.suppress(InfeasibleError, InputError):
+                return planner.run(setup.by(recompute=how))
+    return planner.run(setup)
