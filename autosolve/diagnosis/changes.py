@@ -14,7 +14,7 @@ from autosolve.space.offload import Offload, Shard
 
 MAX_CHANGES = 5
 NOTICEABLE = 0.03  # of the step: a resource that takes less is not worth a change
-LEAST_GAIN = 0.001
+LEAST_GAIN = 0.005  # but for recomputation, which people ask about in any case
 FILL = 0.97  # of the device's memory, which less recomputation aims for
 
 
@@ -40,13 +40,13 @@ def helpful_changes(planner: Planner, run: Run) -> list[Change]:
     when = "" if base is run else ", once the parameters are off the disk"
     changes += _first_to_fit(planner, base, _recompute(base, when))
     changes.sort(key=lambda change: -change.gain)
-    return [change for change in changes if change.gain >= LEAST_GAIN][:MAX_CHANGES]
+    return [change for change in changes if change.gain > LEAST_GAIN * (change.kind != "recompute")][:MAX_CHANGES]
 
 
 def _first_to_fit(planner: Planner, run: Run, ideas: Iterator[Idea]) -> list[Change]:
     for kind, text, setup in ideas:
         with contextlib.suppress(InfeasibleError, InputError):
-            other = planner.run(setup)
+            other = planner.run(setup, insist=False)
             return [Change(kind, text, other, other.rate / run.rate - 1)]
     return []
 

@@ -70,5 +70,5 @@ def _as_by_hand(planner: Planner, setup: Setup) -> Run:
     if setup.recipe and setup.recipe.recompute is None:
         for how in ("none", "full"):
             with contextlib.suppress(InfeasibleError, InputError):
-                return planner.run(setup.by(recompute=how))
+                return planner.run(setup.by(recompute=how), insist=False)
     return planner.run(setup)

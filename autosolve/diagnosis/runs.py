@@ -7,17 +7,20 @@ from functools import cached_property
 from typing import Any
 
 from autosolve.diagnosis.throughput import Work
+from autosolve.errors import InfeasibleError
 from autosolve.planner import api
 from autosolve.planner.naming import computes_of, solved_recipe
 from autosolve.planner.options import settle
 from autosolve.planner.outcomes import Outcome, SolvedStage
 from autosolve.planner.workbench import Workbench
 from autosolve.program.instructions import Start
+from autosolve.solver import smallest_peak
 from autosolve.space.dataflow import Operation
 from autosolve.space.recipes import Recipe
 from autosolve.space.recomputation import block_names
 
 RESOURCES = ("compute", "memory", "link", "network", "host", "disk", "pipeline")
+HOPELESS = 1.2  # times the memory, by the ILP's count
 GAP = 0.01  # far below the error of a prediction, and quicker to reach than a plan's
 
 
@@ -125,7 +128,8 @@ class Planner:
         self.build = build
         self._benches: dict[tuple[int | None, str | None], Workbench] = {}
 
-    def run(self, setup: Setup) -> Run:
+    def run(self, setup: Setup, insist: bool = True) -> Run:
+        """Without `insist`, what is far too large is refused before any program is made, and without its figures."""
         options = settle(**{"gap": GAP} | setup.options)
         options = replace(options, offload=setup.offload or options.offload)
         if setup.is_deepspeed and options.optimizer and options.offload != "none":
@@ -135,4 +139,13 @@ class Planner:
             whole.check_recipe()
         else:
             whole = self._benches[key] = api.workbench(*self.build(setup.batch), options)
+        if not insist and _is_hopeless(whole):
+            raise InfeasibleError("It does not fit.")
         return Run(setup, whole, api.solve(whole))
+
+
+def _is_hopeless(bench: Workbench) -> bool:
+    if bench.modes or not api.is_one_pass(bench):
+        return False
+    problem = bench.variant(bench.prescribed).formulation.problem(None)
+    return smallest_peak(problem, time_limit=bench.options.time_limit).peak > HOPELESS * bench.options.memory

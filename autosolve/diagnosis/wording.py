@@ -79,7 +79,12 @@ def as_text(diagnosis: Diagnosis) -> str:
         for label, text in rows
     ]
     changes = [
-        [text, f"{gain:+.1%}", _rate(other, other.outcome.step_time), format_bytes(other.outcome.peak_memory)]
+        [
+            text,
+            f"{gain:+.{1 if gain > 0.01 else 2}%}",
+            _rate(other, other.outcome.step_time),
+            format_bytes(other.outcome.peak_memory),
+        ]
         for _, text, other, gain in diagnosis.changes
     ]
     lines = table(["What helps", "Gain", "Throughput", "Memory"], changes, (1, 2, 3))

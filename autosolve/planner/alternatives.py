@@ -147,7 +147,8 @@ class _Pinner:
         ]
         moves = totals(timeline.counted(timeline.first_lanes()), MOVING)
         figures = outcome.step_time, outcome.peak_memory, outcome.seconds
-        return Solution(pin_text(sharding), *figures, moves, amounts_to(outcome), moved)
+        gap = max(1 - own.bound / own.cost if own.cost else 0.0 for own in (s.result.solution for s in outcome.stages))
+        return Solution(pin_text(sharding), *figures, moves, amounts_to(outcome), gap, moved)
 
 
 def _parameters(stages: Sequence[SolvedStage]) -> dict[str, Sharding]:

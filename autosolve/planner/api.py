@@ -226,10 +226,15 @@ def workbench(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] |
     return bench
 
 
+def is_one_pass(bench: Workbench) -> bool:
+    recipe, batch = bench.options.recipe, batch_size(bench.dataflow)
+    return not recipe or (recipe.pp == 1 and (recipe.micro_batch or batch) * (recipe.dp or 1) >= batch)
+
+
 def solve(bench: Workbench) -> Outcome:
     """On the bench's mesh, or in the stages and micro-batches of its recipe."""
     recipe, batch = bench.options.recipe, batch_size(bench.dataflow)
-    if not recipe or (recipe.pp == 1 and (recipe.micro_batch or batch) * (recipe.dp or 1) >= batch):
+    if not recipe or is_one_pass(bench):
         return Outcome.of(Fitter(bench).best())
     stager = Stager(bench)
     even, *uneven = (replace(own, offload=bench.offload.name) for own in of_recipe(recipe, bench.costs.cluster, batch))

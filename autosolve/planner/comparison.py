@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -20,6 +21,7 @@ from autosolve.report.progress import progress_line
 from autosolve.space.recipes import Recipe, axes_of, with_degrees
 
 PART_OF_TIME_LIMIT = 1 / 3
+MANY_OPERATIONS = 5000  # from here on, a recipe is solved only roughly
 MAX_STAGED = 6  # recipes with micro-batches that are solved
 LEAST_SECONDS = 2.0  # of solving for one recipe
 DISTINCT_STAGES = 3  # the first, the last, and those between
@@ -54,7 +56,8 @@ def _widths(devices: int, per_machine: int) -> list[int]:
 
 
 def compare(whole: Workbench, outcome: Outcome | None = None, seconds: float | None = None) -> Comparison:
-    """Each recipe has its own mesh, so pins do not apply. The likeliest come first, and none begins after `seconds`.
+    """Each recipe has its own mesh, so pins do not apply. The likeliest come first, and none begins after `seconds`,
+    or after twice that while none fits.
 
     Recipes with micro-batches are added if `outcome` has them, or once a recipe without them is found not to fit.
     """
@@ -63,19 +66,19 @@ def compare(whole: Workbench, outcome: Outcome | None = None, seconds: float | N
     judge = _Judge(whole, outcome.stages[0].bench.options.offload if outcome else "none")
     has_staged = bool(outcome and outcome.division)
     waiting = judge.plain() | (judge.staged() if has_staged else {})
-    found = Comparison([], [], [], seconds)
+    found = Comparison([], [], [], seconds, judge.stager.glancing)
     with progress_line() as show:
         while waiting:
             likely = waiting.pop(recipe := min(waiting, key=waiting.__getitem__))
             left = deadline - time.monotonic()
             show(f"Comparing with hand recipes: {len(found.rivals)} fit so far, {len(waiting) + 1} to go")
-            if likely == math.inf:  # not even its weights fit
+            if likely == math.inf:
                 found.too_large.append(recipe)
-            elif left <= 0 and (found.rivals or left < -seconds):
+            elif left <= 0 and (found.rivals or left < -max(seconds, LEAST_SECONDS)):
                 found.left_out.append(recipe)
             else:
                 judge.solve(recipe, max(left, LEAST_SECONDS), found)
-            if not (has_staged or found.rivals):
+            if found.too_large and not (has_staged or found.rivals):
                 has_staged, waiting = True, waiting | judge.staged()
     found.rivals.sort(key=lambda rival: rival.step_time)
     return found
@@ -86,11 +89,21 @@ class _Judge:
         self.whole = whole.on(replace(whole.options, pins={}, recipe=None, recompute=None, offload="none"))
         self.search, self.cluster = Search(self.whole, Recipe(), None), whole.costs.cluster
         self.stager, self.offload = self.search.stager, None if offload == "none" else offload
+        self.stager.glancing = len(whole.dataflow.operations) >= MANY_OPERATIONS
         self.sizes = self.cluster.size, math.gcd(*(machine.devices for machine in self.cluster.machines))
 
     def _estimated(self, recipes: Iterable[Recipe]) -> dict[Recipe, float]:
         completed = (with_degrees(replace(recipe, offload=self.offload), self.cluster.size) for recipe in recipes)
-        return {recipe: self.search.prospect(self._arrangements(recipe)[0]).likely for recipe in completed}
+        return {recipe: self._likely(recipe) for recipe in completed}
+
+    def _likely(self, recipe: Recipe) -> float:
+        """Seconds a step, or infinity if not even the weights and their optimizer's state fit."""
+        arrangement, estimator = self._arrangements(recipe)[0], self.stager.estimator
+        memory = max(site.memory for crew in arrangement.crews for site in self.stager.sites.of_replicas(crew))
+        holders = self.cluster.size if recipe.zero else (recipe.tp or 1) * (recipe.pp or 1)
+        if estimator.state(estimator.sizes, arrangement.offload).sum() / holders > memory:
+            return math.inf
+        return min(self.search.prospect(arrangement).likely, sys.float_info.max)
 
     def _arrangements(self, recipe: Recipe) -> list[Arrangement]:
         return of_recipe(recipe, self.cluster, self.stager.batch)
@@ -126,7 +139,7 @@ class _Judge:
         arrangement, sites = self._arrangements(recipe)[0], self.stager.sites
         (crew,) = arrangement.crews
         options = sites.options_for(crew, sites.of(crew.ranks, crew.mesh), arrangement.offload, seconds)
-        result = Fitter(self.whole.on(options)).search()
+        result = self.stager.fit(Fitter(self.whole.on(options)), insist=False)
         return result and replace(Outcome.of(result), arrangement=arrangement)
 
     def _staged(self, recipe: Recipe, seconds: float) -> Outcome | None:

@@ -38,6 +38,11 @@ class SolvedStage:
     def program(self) -> Program:
         return self.result.candidate.fitted.program
 
+    @property
+    def shift(self) -> int:
+        """How many chunks after those of `program` its own come."""
+        return self.dataflow.operations[0].chunk - self.bench.dataflow.operations[0].chunk
+
     @cached_property
     def own(self) -> dict[str, Operation]:
         """This stage's operation for each key in `program`."""

@@ -14,6 +14,7 @@ from autosolve.program.instructions import Start
 from autosolve.program.schedules import Turn
 from autosolve.program.simulation import Simulation, visits_of
 from autosolve.solver.problem import Floats
+from autosolve.space.dataflow import Phase
 from autosolve.space.stages import Division, Segments
 from costmodels.profiles import Profile, Profiles
 
@@ -74,7 +75,7 @@ class ProfiledEstimator(Estimator):
         turns: list[list[Turn]],
     ) -> SolvedStage:
         spans = list(itertools.starmap(slice, itertools.pairwise([*division.starts, len(self._layer)])))
-        chunks = {turn.phase.chunk: spans[turn.phase.chunk] for turn in turns[0]}
+        chunks = {turn.phase.chunk: spans[turn.phase.chunk] for turn in turns[0] if turn.phase.chunk >= 0}
         size = arrangement.micro_batch
         simulations = [
             self._simulation(stage, own, site, size, chunks, taken)
@@ -97,17 +98,16 @@ class ProfiledEstimator(Estimator):
         """A profile has one pass on one replica. What replicas exchange and what waits in a pipeline are simulated."""
         crew = stage.crew
         seconds, memory, parameters = (self._of(crew, site, size, name) for name in ("seconds", "memory", "parameters"))
-        phases = dict(
-            zip(sorted({turn.phase for turn in turns}, key=lambda one: one.order), stage.program.phases.values())
-        )
+        phases = {Phase(chunk + stage.shift, back): own for (chunk, back), own in stage.program.phases.items()}
         work = {phase: sum(one.seconds for one in own) for phase, own in phases.items()}
-        visits = {}
-        for visit in simulated.visits:
+        visits = dict.fromkeys(simulated.visits, 0.0)
+        for visit in (visit for visit in visits if visit.phase in phases):
             phase = visit.phase
-            part = work[phase] / (sum(own for other, own in work.items() if other.chunk == phase.chunk) or 1.0)
             started = (one.exchange for one in phases[phase] if isinstance(one, Start))
-            reducing = sum(one.seconds for one in started if one.purpose == "gradients")
-            visits[visit] = float(seconds[chunks[phase.chunk]].sum() * part + reducing * visit.is_last)
+            visits[visit] = visit.is_last * sum(one.seconds for one in started if one.purpose == "gradients")
+            if phase.chunk in chunks:
+                both = sum(own for other, own in work.items() if other.chunk == phase.chunk)
+                visits[visit] += float(seconds[chunks[phase.chunk]].sum() * work[phase] / (both or 1.0))
         profile = self._profile(crew, site, size)
         assert profile is not None
         own = [

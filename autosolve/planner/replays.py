@@ -72,7 +72,7 @@ def _simulation(stage: SolvedStage, turns: list[Turn], sites: Sites, blocked: di
     candidate = stage.result.candidate
     program = reschedule((candidate.roomy if stack.buckets else candidate.tight).program, stack, costs)
     # The program may be that of a twin, whose chunks have other numbers.
-    shift = stage.dataflow.operations[0].chunk - stage.bench.dataflow.operations[0].chunk
+    shift = stage.shift
     theirs = [Turn(micro, Phase(phase.chunk - shift, phase.backward)) for micro, phase in turns]
     found = simulate_program(program, costs, sites.options.optimizer, theirs)
     visits, hosts = {}, {}

@@ -171,7 +171,10 @@ class Stager:
         fullest = max(turns, key=in_flight)
         link = self.sites.send(crew.ranks[0], crews[index - 1].ranks[0], 2**26) / 2**26 if len(crews) > 1 else 0.0
         passes = Passes(
-            max(len({turn.micro_batch for turn in own}) for own in turns), waiting / arrangement.interleave, link
+            max(len({turn.micro_batch for turn in own}) for own in turns),
+            waiting / arrangement.interleave,
+            link,
+            len(crews),
         )
         site, memory = sites[turns.index(max(turns, key=len))], min(site.memory for site in sites)
         shape = tuple((op.group, op.pin, op.chunk // len(crews)) for op in dataflow.operations)
@@ -207,8 +210,7 @@ class Stager:
         self, stage: SolvedStage, sites: list[Site], turns: list[list[Turn]], insist: bool = False
     ) -> SolvedStage | None:
         """With each replica's simulation, if all fit."""
-        bench = stage.bench
-        shift = stage.dataflow.operations[0].chunk - bench.dataflow.operations[0].chunk
+        bench, shift = stage.bench, stage.shift
         programs = {site: stage.program for site in sites if site.costs is bench.costs}
         simulations = []
         with self.timings.of("program"):

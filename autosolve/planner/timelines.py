@@ -45,6 +45,8 @@ def timeline_of(outcome: Outcome, sites: Sites) -> Timeline:
             known = {visit: numbers.setdefault(pattern, len(numbers)) for visit, pattern in patterns.items()}
             taken, free = [], 0
             for turn, visit, held in zip(turns, visits_of(turns), waiting):
+                if turn.phase.chunk < 0 and not patterns[visit].length:
+                    continue
                 start = max(free, _ticks(starts.get((worker, turn), 0.0)))
                 taken.append(Occurrence(start, known[visit], turn.micro_batch, held))
                 free = start + patterns[visit].length
@@ -71,12 +73,14 @@ def _name(outcome: Outcome, worker: Worker) -> str:
 
 
 def _direction(phase: Phase) -> str:
+    if phase.chunk < 0:  # what a stage does before and after its passes
+        return "closing" if phase.backward else "opening"
     return "backward" if phase.backward else "forward"
 
 
 def _measured(phase: Phase, seconds: float, level: Level) -> Pattern:
     whole = Slice(0, _ticks(seconds), COMPUTE_STREAM, "compute", "profiled layers")
-    return Pattern(_direction(phase), phase.chunk, whole.length, (whole,), (level,))
+    return Pattern(_direction(phase), max(phase.chunk, 0), whole.length, (whole,), (level,))
 
 
 def _optimizer(simulation: Simulation, level: Level) -> Pattern:
@@ -93,9 +97,10 @@ def _between_workers(outcome: Outcome, sites: Sites) -> dict[Worker, list[Slice]
     sizes: dict[tuple[Phase, int], int] = defaultdict(int)
     for message in outcome.division.messages:
         sizes[message.sent, message.received.chunk % len(outcome.stages)] += pricer.message_bytes(message)[0]
+    streams = {worker: f"to {_name(outcome, worker)}" for worker in outcome.roster.turns}
     for sender, receiver, (_, phase), start, end in deliveries:
         if sender != receiver:
-            names = f"to {_name(outcome, receiver)}", "communication", f"send {_direction(phase)}"
+            names = streams[receiver], "communication", f"send {_direction(phase)}"
             found[sender].append(Slice(*_stretch(start, end), *names, "", sizes[phase, receiver.stage]))
     calls = pricer.joins()
     for holders, start, end in outcome.joins:
@@ -116,7 +121,7 @@ class _Drawer:
 
     def __init__(self, stage: SolvedStage, basis: Basis, stages: int) -> None:
         self.stage, self.basis, self.program = stage, basis, basis.program
-        self.shift = stage.dataflow.operations[0].chunk - stage.bench.dataflow.operations[0].chunk
+        self.shift = stage.shift
         self.lifetimes = Lifetimes(self.program)
         self.live = self.lifetimes.profile()
         self.weights, self.gradients = map(self.lifetimes.profile_of, ("weights", "gradients"))
@@ -168,7 +173,7 @@ class _Drawer:
             slices.append(Slice(ended, length - ended, "host", "communication", "work on the host"))
         length = max(length, ended)
         levels = tuple(self._levels(self._solved(phase), begins, length)) or (self._level(0, 0),)
-        return Pattern(_direction(phase), phase.chunk, length, tuple(sorted(slices)), levels)
+        return Pattern(_direction(phase), max(phase.chunk, 0), length, tuple(sorted(slices)), levels)
 
     def _levels(self, phase: Phase, begins: dict[Instruction, int], length: int) -> Iterator[Level]:
         """The highest in each stretch of time, so that the peak is never missed."""

@@ -90,7 +90,7 @@ class _Emitter:
                     [*(value for value, _ in operation.operands), *filter(None, operation.results)]
                 ):
                     self._keep_after(value, time)
-        return Draft(self.program, phases)
+        return Draft(replace(self.program, stages=self.formulation.passes.stages), phases)
 
     def _define(self, value: Value, held: _Held) -> None:
         self.made[value] = self.latest[value] = held

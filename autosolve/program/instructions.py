@@ -157,6 +157,7 @@ class Program:
     overwrites: dict[Instruction, int] = field(default_factory=dict)  # the operand that takes an operator's result
     offload: Offload = NO_OFFLOAD
     on_host: set[int] = field(default_factory=set)  # the registers that own memory off the device
+    stages: int = 1  # of the pipeline that it is a stage of
 
     @property
     def forward(self) -> list[Instruction]:

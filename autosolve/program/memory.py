@@ -81,7 +81,8 @@ class Lifetimes:
             phase: sum(size for born, dies, size in own if born < span.stop <= dies)
             for phase, span in self.spans.items()
         }
-        return waiting | dict.fromkeys(list(waiting)[-1:], 0)
+        last = [phase for phase in waiting if phase.chunk >= 0][-1:]
+        return waiting | dict.fromkeys([*last, *(phase for phase in waiting if phase.chunk < 0)], 0)
 
     def parts_at(self, when: int) -> dict[str, int]:
         found = {"weights": 0, "gradients": 0, "optimizer": 0, "activations": self.scratch[when]}

@@ -11,6 +11,7 @@ from autosolve.program.instructions import Exchange, Finish, Instruction, Progra
 from autosolve.program.memory import Lifetimes
 from autosolve.program.ownership import settle_ownership
 from autosolve.space.offload import TO_HOST, move_seconds
+from autosolve.space.dataflow import Phase
 from costmodels.model import CostModel
 
 # A transfer is given this many times its predicted time before anything waits for it.
@@ -39,8 +40,24 @@ def finish(draft: Draft, costs: CostModel, room: int | None = None, tight: Progr
         # Fetching a weight early is the mirror image of finishing a gradient late.
         fetched = scheduler.overlap(items[::-1], "weights")[::-1]
         program.phases[phase] = scheduler.expand(scheduler.overlap(fetched, "gradients") if phase.backward else fetched)
+    if program.stages > 1:
+        _clear_the_way(program)
     settle_ownership(program, costs)
     return program
+
+
+def _clear_the_way(program: Program) -> None:
+    """Takes what runs once a step out of the turns that other stages wait on, where it would add up along the pipe."""
+    first, last = program.once()
+    edge = next(iter(program.phases)).chunk % program.stages - program.stages
+    apart: dict[bool, list[Instruction]] = {False: [], True: []}
+    for phase, own in program.phases.items():
+        if phase.chunk > 0:
+            apart[False] += [one for one in own if one in first]
+            apart[True] += [one for one in own if one in last]
+            own[:] = [one for one in own if one not in first and one not in last]
+    after = {Phase(edge, True): apart[True]} if any(phase.backward for phase in program.phases) else {}
+    program.phases = {Phase(edge, False): apart[False], **program.phases, **after}
 
 
 def _footprint(transfer: Transfer) -> int:

@@ -136,6 +136,11 @@ class Roster:
         self.turns: dict[Worker, list[Turn]] = defaultdict(list)
         for turn in self.order:
             self.turns[self.worker(*turn)].append(turn)
+        for (stage, _), own in self.turns.items() if self.stages > 1 else ():
+            taken = [turn.micro_batch for turn in own]
+            own.insert(0, Turn(min(taken), Phase(stage - self.stages, False)))
+            own += [Turn(max(taken), Phase(stage - self.stages, True))] * training
+            self.order = [own[0], *self.order, *own[-1:] * training]
 
     def worker(self, micro_batch: int, phase: Phase) -> Worker:
         stage = phase.chunk % self.stages

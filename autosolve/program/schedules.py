@@ -73,7 +73,7 @@ def schedule(widths: Sequence[int], interleave: int, count: int, training: bool 
 def in_flight(turns: Sequence[Turn]) -> int:
     """The most forward turns that wait for their backward at once."""
     waiting = most = 0
-    for turn in turns:
+    for turn in (turn for turn in turns if turn.phase.chunk >= 0):
         waiting += -1 if turn.phase.backward else 1
         most = max(most, waiting)
     return most if waiting == 0 else 1

@@ -152,7 +152,7 @@ def _simulate_offloaded(
     steps = [offload.step_seconds(costs, optimizer, shard) for shard in shards]
     seconds["optimizer"], swapping = float(sum(host for host, _ in steps)), float(sum(disk for _, disk in steps))
     seconds["disk"] += swapping
-    if not offload.on_disk:
+    if not (offload.on_disk or offload.reads_disk):
         del seconds["disk"]
     peak, waiting = _peak(program, turns, 0, 0)
     host, disk = offload.held_in_all(optimizer, shards)

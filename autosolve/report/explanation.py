@@ -19,6 +19,7 @@ INDENT = 11
 MAX_ROWS = 12
 MAX_DETAILED = 3  # alternatives whose differences are listed
 MAX_DIFFERENCES = 6
+LOOSE_GAP = 0.01
 MOVING = ("communication", "copies")
 NEEDS_MODEL = (
     "This plan was loaded or came from another rank, and solving for the alternatives needs the model. Call explain "
@@ -41,6 +42,7 @@ class Solution(NamedTuple):
     seconds: dict[str, float]
     moves: dict[str, Total]
     amounts_to: str
+    gap: float
     moved: Sequence[str] = ()  # the other parameters that it places differently
 
 
@@ -178,11 +180,16 @@ def _differences(chosen: Solution, other: Solution) -> list[str]:
     }
     changed = [pair for pair in changes.items() if pair[1].calls or pair[1].bytes or abs(pair[1].seconds) > 50 * least]
     rows = [
-        [name, f"{calls:+,}", "+-"[size < 0] + format_bytes(abs(size)) if size else "", _signed(seconds)]
+        [
+            name,
+            f"{calls:+,}" if calls else "",
+            "+-"[size < 0] + format_bytes(abs(size)) if size else "",
+            _signed(seconds),
+        ]
         for name, (calls, size, seconds) in sorted(changed, key=lambda pair: -abs(pair[1].seconds))
     ]
     listed = table(["Collective or copy", "Count", "Bytes", "Time, hidden or not"], rows[:MAX_DIFFERENCES], (1, 2, 3))
-    listed += [f"and {len(rows) - MAX_DIFFERENCES} smaller changes"] * (len(rows) > MAX_DIFFERENCES)
+    listed += [f"and {len(rows) - MAX_DIFFERENCES} more"] * (len(rows) > MAX_DIFFERENCES)
     head = labelled([("", f"With {','.join(other.placement)}: {text}.")], 0)
     return [*head, *(f"  {line}" for line in (listed if rows else ["The same collectives and copies."]))]
 
@@ -197,11 +204,13 @@ def _notes(plan: Facts, subject: Subject, found: Alternatives) -> Iterator[str]:
         yield f"No plan was found that fits with {listed(found.too_large)}."
     if found.left_out:
         yield f"Not solved in {found.seconds:.3g} s, half of the time limit: {listed(found.left_out)}."
+    if loose := [f"{','.join(own.placement)} ({own.gap:.1%})" for own in found.solved if own.gap > LOOSE_GAP]:
+        yield f"The solver stopped with a gap on {'; '.join(loose)}, so these may cost less than shown."
     if found.solved and found.solved[0].step_time < 0.999 * found.chosen.step_time:
         pin = shlex.quote(f"{subject.name}={','.join(found.solved[0].placement)}")
         yield (
             "A pin can beat the plan: a recipe or another pin may have ruled it out, repeated blocks share their "
-            f"choices unless pinned apart, and the solver only estimates overlap. To take it, add --pin {pin}."
+            f"choices unless pinned apart, and the solver only estimates overlap. Take it with --pin={pin}"
         )
     if len(plan.stages) > 1:
         yield "The stages stay as they are cut. Counts, bytes and times add up one rank of each stage."

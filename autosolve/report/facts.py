@@ -80,6 +80,7 @@ class Comparison:
     too_large: list[Recipe]
     left_out: list[Recipe]  # not solved within `seconds`
     seconds: float
+    is_rough: bool  # the model is large, so each recipe got only a quick solve
 
 
 @dataclass(frozen=True, repr=False)

@@ -41,6 +41,7 @@ const lanes = data.lanes.map(([, name, limit, columns, slices]) => {
 });
 const stepEnd = Math.max(1, ...lanes.map(({ turns }) => turns.at(-1).start + turns.at(-1).length));
 const hasMicroBatches = lanes.some(({ turns }) => turns.some((turn) => turn.microBatch));
+const isNumbered = ({ name }) => hasMicroBatches && (name === "forward" || name === "backward");
 const view = { from: 0, to: stepEnd, lane: lanes[data.selected], rows: [], drag: null };
 
 function scaled(value, base, units, digits) {
@@ -49,7 +50,8 @@ function scaled(value, base, units, digits) {
 }
 const timeText = (time, digits = 3) => scaled(time, 1000, ["ns", "µs", "ms", "s"], digits);
 const bytesText = (size) => scaled(size, 1024, ["B", "KiB", "MiB", "GiB", "TiB"], 3);
-const partText = (part) => (part === "waiting" ? "activations of waiting micro-batches" : part);
+const LONG_NAMES = { waiting: "activations of waiting micro-batches", opening: "before the passes", closing: "after the passes" };
+const partText = (part) => LONG_NAMES[part] ?? part;
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`) || "gray";
 
 // The index of the last item that starts at or before `time`, or 0.
@@ -161,7 +163,7 @@ function drawStreams() {
     const row = painter(canvas, top + 1, height - (height > 11 ? 3 : 1), seen);
     for (const { start, length, pattern, microBatch } of visible(lane.turns)) {
       if (!stream) {
-        row.add(start, length, pattern.name, hasMicroBatches && pattern.name !== "optimizer" ? `${microBatch}` : pattern.name);
+        row.add(start, length, pattern.name, isNumbered(pattern) ? `${microBatch}` : pattern.name);
       } else if (x(start + length) - x(start) < FEW_PIXELS) {
         for (const [kind, share] of sharesOf(pattern, stream)) row.add(start, length, kind, "", share);
       } else {
@@ -187,7 +189,7 @@ function drawMemory() {
   const { lane } = view, canvas = chart("bytes", 270), { pen, width, height, x } = canvas;
   const fullest = highest(lane.turns, (turn) => turn.waiting + total(turn.pattern.top));
   const peak = fullest.waiting + total(fullest.pattern.top), showsLimit = lane.limit <= 8 * peak;
-  const most = 1.08 * Math.max(1, peak, showsLimit ? lane.limit : 0), y = (size) => height - 8 - (size / most) * (height - 8 - AXIS);
+  const most = 1.1 * Math.max(1, peak, showsLimit ? lane.limit : 0), y = (size) => height - 8 - (size / most) * (height - 8 - AXIS);
   // Each pixel shows the most that is in use during it. A level lasts until the next one.
   const pixels = new Array(Math.ceil(width)), turns = visible(lane.turns);
   turns.forEach((turn, number) => {
@@ -218,9 +220,9 @@ function drawMemory() {
   }
   if (showsLimit) {
     for (let at = 0; at < width; at += 9) box(pen, "limit", LEFT + at, y(lane.limit) - 1, 6, 1.5);
-    write(pen, `limit ${bytesText(lane.limit)}`, LEFT + 6, y(lane.limit) - 9, 200, "limit");
+    write(pen, `limit ${bytesText(lane.limit)}`, LEFT + 6, y(lane.limit) - 8, 200, "limit");
   }
-  const share = `${+((100 * peak) / lane.limit).toPrecision(2)}% of the limit of ${bytesText(lane.limit)}`;
+  const share = `${+((100 * peak) / lane.limit).toPrecision(3)}% of the limit of ${bytesText(lane.limit)}`;
   byId("peak").textContent =
     `The fullest device of ${lane.name} peaks at ${bytesText(peak)}, ${share}${showsLimit ? "" : ", which is far above the chart"}.`;
   legend("bytes-legend", PARTS.filter((part) => seen.has(part)));
@@ -271,8 +273,7 @@ function describeStreams(x, y) {
     const subjects = one?.subject.split("\n");
     return one && [one.name, ...subjects.slice(0, 4), subjects[4] && `and ${subjects.length - 4} more`, one.bytes && bytesText(one.bytes), timeText(one.length)];
   }
-  const which = hasMicroBatches && turn?.pattern.name !== "optimizer";
-  return turn && [row.lane.name, turn.pattern.name, which && `micro-batch ${turn.microBatch}, chunk ${turn.pattern.chunk}`, timeText(turn.length)];
+  return turn && [row.lane.name, turn.pattern.name, isNumbered(turn.pattern) && `micro-batch ${turn.microBatch}, chunk ${turn.pattern.chunk}`, timeText(turn.length)];
 }
 
 function describeMemory(x) {

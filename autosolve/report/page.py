@@ -207,8 +207,8 @@ def _time(plan: Facts, timeline: Timeline) -> list[str]:
         _tag("div", *stack, class_="stack"),
         _tag("div", *legend, class_="legend"),
         _note(
-            f"For the busiest of {lane.name}. The bar counts only the communication that nothing hides; "
-            "the table counts all of it."
+            f"For one device of {lane.name}, where the most work is. The bar counts only the communication that "
+            "nothing hides, and the table all of it."
         ),
         _tag(
             "div",

@@ -51,6 +51,10 @@ def comparison_notes(plan: Facts, comparison: Comparison) -> list[str]:
         notes.append("None of the usual recipes fits.")
     elif count := len(comparison.too_large):
         notes.append(f"{count} other recipe{'s do' if count > 1 else ' does'} not fit.")
+    if best and comparison.is_rough:
+        notes.append(
+            "The model is large, so the recipes were solved roughly. Planned by its flags, one may gain a few percent."
+        )
     if left := comparison.left_out:
         named = "; ".join(map(flags_of, left[:MAX_NAMED])) + f"; and {len(left) - MAX_NAMED} more" * (
             len(left) > MAX_NAMED

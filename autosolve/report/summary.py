@@ -68,7 +68,12 @@ def headline(plan: Facts) -> list[tuple[str, str]]:
 def labelled(rows: Iterable[tuple[str, str]], indent: int = 9) -> list[str]:
     return [
         textwrap.fill(
-            text, WIDTH, initial_indent=label.ljust(indent), subsequent_indent=" " * indent, break_long_words=False
+            text,
+            WIDTH,
+            initial_indent=label.ljust(indent),
+            subsequent_indent=" " * indent,
+            break_long_words=False,
+            break_on_hyphens=False,
         )
         for label, text in rows
     ]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 NANOSECONDS = 10**9
 COMPUTE_STREAM = "compute"
+PASSES = ("forward", "backward")
 MAX_UNPACKED_BYTES = 256 * 2**20
 
 
@@ -41,7 +42,7 @@ class Level(NamedTuple):
 class Pattern(NamedTuple):
     """The inside of a turn, timed from its start."""
 
-    name: str  # "forward", "backward" or "optimizer"
+    name: str  # one of PASSES; "opening" and "closing", which come before and after them; or "optimizer"
     chunk: int
     length: int
     slices: tuple[Slice, ...]

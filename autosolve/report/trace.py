@@ -6,9 +6,9 @@ from typing import Any
 
 from autosolve.report.facts import Facts
 from autosolve.report.summary import headline
-from autosolve.report.timeline import COMPUTE_STREAM, Lane, Level, Occurrence, Pattern, Slice, Timeline
+from autosolve.report.timeline import COMPUTE_STREAM, PASSES, Lane, Level, Occurrence, Pattern, Slice, Timeline
 
-MAX_INNER_EVENTS = 200_000
+MAX_INNER_EVENTS = 100_000
 # Times are microseconds. Eighths of one are exact in binary, so a reader's rounding cannot make neighbours overlap.
 GRID = 125  # nanoseconds
 MAX_SUBJECTS = 8
@@ -21,7 +21,12 @@ def as_trace(plan: Facts, timeline: Timeline) -> str:
     about = {label: text for label, text in headline(plan) if label != "Note"}
     every = {turn.micro_batch for lane in timeline.lanes for turn in lane.turns}
     about["Detail"] = f"Operators and collectives are shown for {len(detailed)} of {len(every)} micro-batches."
-    events = ",\n".join(map(json.JSONEncoder(separators=(",", ":")).encode, (event for own in lanes for event in own)))
+    events = ",\n".join(
+        map(
+            json.JSONEncoder(separators=(",", ":")).encode,
+            (event for own in lanes for event in own if event.get("dur") != 0),
+        )
+    )
     return f'{{"displayTimeUnit": "ns", "otherData": {json.dumps(about)}, "traceEvents": [\n{events}\n]}}\n'
 
 
@@ -49,7 +54,8 @@ class _LaneWriter:
     def __init__(self, timeline: Timeline, pid: int, lane: Lane) -> None:
         self.patterns, self.pid, self.lane = timeline.patterns, pid, lane
         self.tids = {COMPUTE_STREAM: 1}
-        self.has_chunks = len({self.patterns[turn.pattern].chunk for turn in lane.turns[:-1]}) > 1
+        taken = (self.patterns[turn.pattern] for turn in lane.turns)
+        self.has_chunks = len({own.chunk for own in taken if own.name in PASSES}) > 1
         self.has_micro_batches = any(turn.micro_batch for own in timeline.lanes for turn in own.turns)
         self.shown: dict[str, int] = {}
 
@@ -75,7 +81,7 @@ class _LaneWriter:
 
     def _whole(self, turn: Occurrence, pattern: Pattern) -> Slice:
         name = pattern.name
-        if name != "optimizer":
+        if name in PASSES:
             name += f" {turn.micro_batch}" * self.has_micro_batches + f", chunk {pattern.chunk}" * self.has_chunks
         return Slice(0, pattern.length, COMPUTE_STREAM, "turn", name)
 

@@ -80,9 +80,14 @@ class Lap:
             program = self.executable.program
             instructions = instructions_of(program, [visit])[visit]
             written = {register for one in instructions for register in one.outputs}
-            ends = [op for op in program.ends if Phase(op.chunk, op.backward) == visit.phase]
-            entries = [op for op in ends if op.kind in ("source", "receive")]
-            exits = [op for op in ends if op not in entries and program.ends[op].register in written]
+            read = {register for one in instructions for register in one.inputs}
+            entries = [
+                op
+                for op, end in program.ends.items()
+                if op.kind in ("source", "receive")
+                and (Phase(op.chunk, op.backward) == visit.phase or (op.is_parameter and end.register in read))
+            ]
+            exits = [op for op, end in program.ends.items() if end.register in written]
             self._visits[visit] = [self.executable.actions[one] for one in instructions], entries, exits
         return Work(turn, self, *self._visits[visit])
 
@@ -120,7 +125,7 @@ class Course:
         turns = roster.turns.get(post.worker, []) if post.worker else []
         self.in_flight = in_flight(turns)
         self.events = self._events(roster, turns, [self.laps[size] for size in sizes])
-        self.last_phase = turns and max((turn.phase for turn in turns), key=lambda phase: phase.order)
+        self.last_phases = {one.turn.micro_batch: one.turn.phase for one in self.events if isinstance(one, Work)}
         self.updates: Mapping[Source, Operation] = {
             op.source: op for op in self.outline.operations if op.kind == "update" and op.source
         }
@@ -128,15 +133,21 @@ class Course:
     def _events(self, roster: Roster, turns: list[Turn], laps: list[Lap]) -> list[Work | Mail]:
         """A receiver posts for a message at the same place of the common order as its sender."""
         visits: dict[Turn, Visit] = {}
+        taken: dict[Lap, list[int]] = {}
         outgoing: dict[tuple[Lap, Phase], list[Message]] = defaultdict(list)
         for lap in self.laps.values():
-            if own := [turn for turn in turns if laps[turn.micro_batch] is lap]:
+            if own := [turn for turn in turns if laps[turn.micro_batch] is lap and turn.phase.chunk >= 0]:
                 visits.update(zip(own, visits_of(own)))
+                taken[lap] = sorted({turn.micro_batch for turn in own})
             for message in lap.division.messages:
                 outgoing[lap, message.sent].append(message)
         events: list[Work | Mail] = []
         for turn in roster.order:
             lap, sender = laps[turn.micro_batch], roster.worker(*turn)
+            if turn.phase.chunk < 0 and sender == self.post.worker:
+                for other, numbers in taken.items():
+                    number = numbers[-1] if turn.phase.backward else numbers[0]
+                    events.append(other.work(Turn(number, turn.phase), Visit(turn.phase, True, True)))
             if turn in visits:
                 events.append(lap.work(turn, visits[turn]))
             for message in outgoing[lap, turn.phase]:

@@ -89,7 +89,7 @@ class StagedStep:
             register = program.ends[end].register
             self._leave(end, registers[register], end.key in work.lap.micro.summed)
             registers[register] = None
-        if phase == self.course.last_phase:
+        if phase == self.course.last_phases[micro_batch]:
             del self._files[micro_batch]
         # The receiver has posted for these long since, unless it is far behind.
         self._await_sends(self.course.in_flight + 1)

@@ -67,7 +67,10 @@ class Value:
 
 
 class Phase(NamedTuple):
-    """Forward or backward through one chunk of the model."""
+    """Forward or backward through one chunk of the model.
+
+    Chunk `stage - stages`, which is negative, stands for what a pipeline stage does before and after all of its passes.
+    """
 
     chunk: int
     backward: bool
@@ -84,6 +87,7 @@ class Passes(NamedTuple):
     times: int = 1
     in_flight: float = 1.0  # the most that wait for their backward at once
     seconds_per_byte: float = 0.0  # to send to another stage
+    stages: int = 1
 
 
 ONCE = Passes()

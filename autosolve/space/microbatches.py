@@ -265,7 +265,8 @@ class _Cutter:
             sums = next((set(group) for group in rule.linear if varying and varying <= set(group)), set())
             rest = Across.SUM if sums else Across.MEAN if varying else Across.SAME
         is_shift = len(operands) == 1 and getattr(smaller.call.target, "overloadpacket", 0) in (aten.add, aten.sub)
-        if (varying - sums and not is_shift) or (smaller.is_cut and rest is Across.MEAN and not all(joined)):
+        is_estimate = (varying - sums and not is_shift) or (smaller.is_cut and rest is Across.MEAN and not all(joined))
+        if is_estimate and not operation.backward:  # backward is linear in its gradients, whatever its rules say
             self.result.statistics.append(operation.scope.path)
         operands = [
             (self._as_sum if slot in sums else self._as_mean)(value, operation, slot)

@@ -8,6 +8,9 @@ from autosolve.program.simulation import Simulation, Visit
 from autosolve.space.dataflow import Phase
 
 
+FLAGS = list(itertools.product((False, True), repeat=3))
+
+
 def way(chunks):
     return [Phase(chunk, False) for chunk in range(chunks)] + [Phase(chunk, True) for chunk in reversed(range(chunks))]
 
@@ -20,6 +23,7 @@ def step_seconds(passes, count, interleave=1):
         for phase in phases
         for flags in itertools.product((False, True), repeat=2)
     }
+    visits |= {Visit(Phase(edge, back), *flags): 0.0 for edge in range(-stages, 0) for back, *flags in FLAGS}
     workers = {Worker(stage, 0): Simulation({}, {}, 0, visits) for stage in range(stages)}
     links = dict.fromkeys(itertools.pairwise(phases), lambda sender, receiver: 0.0)
     return max(span.end for span in simulate_turns(Roster([[count]] * stages, interleave, count, True), workers, links))
@@ -37,7 +41,7 @@ def test_even_stages_have_the_textbook_bubble(interleave):
 def test_every_order_can_run_and_has_every_turn_once():
     for stages, interleave, count in itertools.product(range(1, 6), range(1, 4), range(1, 12)):
         for shares in ([[1]] * stages, [[3, 1]] * stages, [[1, 2][: 1 + stage % 2] for stage in range(stages)]):
-            order = Roster(shares, interleave, count, True).order
+            order = [turn for turn in Roster(shares, interleave, count, True).order if turn.phase.chunk >= 0]
             for micro_batch in range(count):
                 assert [turn.phase for turn in order if turn.micro_batch == micro_batch] == way(stages * interleave)
 
@@ -45,7 +49,7 @@ def test_every_order_can_run_and_has_every_turn_once():
 def test_a_stage_holds_as_many_micro_batches_as_there_are_stages_left():
     roster = Roster([[9]] * 4, 1, 9, True)
     assert [in_flight(roster.turns[Worker(stage, 0)]) for stage in range(4)] == [4, 3, 2, 1]
-    assert roster.turns[Worker(3, 0)][:2] == [Turn(0, Phase(3, False)), Turn(0, Phase(3, True))]
+    assert roster.turns[Worker(3, 0)][1:3] == [Turn(0, Phase(3, False)), Turn(0, Phase(3, True))]
 
 
 def test_shares_hold_for_the_planned_batch_and_for_others():

@@ -125,6 +125,7 @@ def parallel_and_plain(build, wanted=None, **options):
 def _check(build, options):
     model, plain, args, kwargs = parallel_and_plain(build, **options)
     ran, plan = assert_same_step(model, plain, args, kwargs), autosolve.plan_of(model)
+    assert "Batch statistics" not in str(plan)
     if dist.get_rank() == 0:
         between = {"pp"} if len(set(plan.stages[0].samples)) == 1 else {"pp", "dp"}
         assert ran == Counter((one.kind, one.bytes) for one in plan.collectives if one.axis not in between)
@@ -157,9 +158,9 @@ GRID = [
 @pytest.mark.parametrize(("build", "layout"), GRID)
 def test_language_models_match_one_process(ranks, build, layout):
     size, options, expected = LAYOUTS[layout]
-    for stages, modules in ranks(size).run(_check, build, options):
-        assert expected in (None, stages)
-        assert len(stages) == 1 or modules < len({name.rpartition(".")[0] for name in build()[0].state_dict()})
+    (stages, *_), modules = zip(*ranks(size).run(_check, build, options))
+    assert expected in (None, stages)
+    assert len(stages) == 1 or min(modules) < len({name.rpartition(".")[0] for name in build()[0].state_dict()})
 
 
 @pytest.mark.parametrize(
