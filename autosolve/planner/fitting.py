@@ -14,7 +14,7 @@ simulator misses neither, so the ILP's own limit is moved by what the two disagr
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -84,6 +84,11 @@ class Fitter:
             if found and found.peak <= self.options.memory:
                 return found
         return None
+
+    def amended(self, like: Result, free: Container[str]) -> Result | None:
+        """With the recomputation of `like`, and its strategies for all operations but those whose keys are `free`."""
+        self.unseen = like.least_peak - like.solution.peak
+        return self._under_limit(self.bench.held_variant(like.candidate.variant.recomputed, like.candidate, free))
 
     def _unlimited(self) -> Result:
         """Also settles the share of the weights' traffic that the objective counts."""

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -32,6 +32,7 @@ from autosolve.space.recomputation import MODES, block_names, recompute
 from autosolve.torch_internals import without_dispatch_modes
 
 MAX_NARROWINGS = 4
+MANY_OPERATIONS = 5000
 
 
 class Timings(dict[str, float]):
@@ -139,6 +140,11 @@ class Workbench:
         other.router, other.chooser = self.router, self.chooser
         return other
 
+    @property
+    def is_large(self) -> bool:
+        """Whether a full solve takes too long to repeat for a report."""
+        return len(self.dataflow.operations) >= MANY_OPERATIONS
+
     @cached_property
     def flops(self) -> float:
         rules = (operation.rule for operation in self.dataflow.operations)
@@ -169,11 +175,12 @@ class Workbench:
             self._variants[key] = Variant(recomputed, formulation)
         return self._variants[key]
 
-    def held_variant(self, recomputed: dict[str, str], like: "Candidate") -> Variant:
-        """One in which every operation keeps the strategy that it has in `like`."""
+    def held_variant(self, recomputed: dict[str, str], like: "Candidate", free: Container[str] = ()) -> Variant:
+        """One in which every operation keeps the strategy that it has in `like`, unless its key is in `free`."""
         with self.timings.of("tables"):
             solved = like.variant.formulation
             hints = {op.key: solved.choices[op].texts[like.picks[variable]] for op, variable in solved.variable.items()}
+            hints = {key: text for key, text in hints.items() if key not in free}
             options, restriction = self.options, self.chooser.restriction
             chooser = Chooser(options.mesh, self.costs, options.optimizer, restriction, hints, self.offload)
             operations = recompute(self.dataflow, recomputed)

@@ -19,10 +19,13 @@ SLACK = 1.5
 STAYING_DISCOUNT = 16
 
 
-def finish(draft: Draft, costs: CostModel, room: int | None = None, tight: Program | None = None) -> Program:
+def finish(
+    draft: Draft, costs: CostModel, room: int | None = None, tight: Program | None = None, eagerness: float = 1.0
+) -> Program:
     """The program, with transfers in flight only where all registers together stay under about `room` bytes.
 
-    `tight` is the program for a room of 0, if that is at hand. The draft is not changed.
+    `tight` is the program for a room of 0, if that is at hand. With less `eagerness`, only smaller transfers go in
+    buckets. The draft is not changed.
     """
     sizes = [_bytes(item) for items in draft.phases.values() for item in items if isinstance(item, Transfer)]
     # More than a few of the largest transfers, or those of one block in many, is of no use.
@@ -35,7 +38,7 @@ def finish(draft: Draft, costs: CostModel, room: int | None = None, tight: Progr
             # In backward, weights and gradients are both on their way.
             allowances[one] = max(0, min(window, (room - live) // (1 if time < turn else 2)))
     program = replace(draft.program, registers=list(draft.program.registers), phases={}, overwrites={})
-    scheduler = _Scheduler(program, costs, window, allowances)
+    scheduler = _Scheduler(program, costs, window, allowances, eagerness)
     for phase, items in draft.phases.items():
         # Fetching a weight early is the mirror image of finishing a gradient late.
         fetched = scheduler.overlap(items[::-1], "weights")[::-1]
@@ -81,7 +84,10 @@ class _Half:
 
 
 class _Scheduler:
-    def __init__(self, program: Program, costs: CostModel, window: int, allowances: dict[Item | _Half, int]) -> None:
+    def __init__(
+        self, program: Program, costs: CostModel, window: int, allowances: dict[Item | _Half, int], eagerness: float
+    ) -> None:
+        self.eagerness = eagerness
         self.program, self.costs, self.window, self.allowances = program, costs, window, allowances
 
     def _seconds(self, exchange: Exchange, size: int | None = None) -> float:
