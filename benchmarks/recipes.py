@@ -12,15 +12,18 @@ from pathlib import Path
 import torch
 
 import autosolve
+from autosolve.models import RESNETS
 from autosolve.planner.comparison import compare
 from benchmarks import workloads
 from benchmarks.tables import Table
 
+ETHERNET = '[[nodes]]\ndevice = "A100"\ncount = 4\nnetwork_bandwidth = "100Gbit/s"'
 CASES = {
     "llama3-8b a": (partial(workloads.decoder, "llama3-8b", 16, 8192), "64xH100", None),
     "llama3-8b b": (partial(workloads.decoder, "llama3-8b", 32, 4096), "16xA100", "40GiB"),
     "llama3-8b c": (partial(workloads.llama, "llama3-8b", 8, 8192), "8xH100", "40GiB"),
     "llama3-8b d": (partial(workloads.llama, "llama3-8b", 8, 8192), "8xH100", "50GiB"),
+    "llama3-8b e": (partial(workloads.decoder, "llama3-8b", 32, 4096), ETHERNET, None),
     "llama3-70b": (partial(workloads.decoder, "llama3-70b", 64, 4096), "64xH100", None),
     "gpt3-13b": (partial(workloads.decoder, "gpt3-13b", 32, 2048), "16xA100-40GB", None),
     "gpt3-6.7b": (partial(workloads.decoder, "gpt3-6.7b", 16, 2048), "8xH100", "28GiB"),
@@ -31,6 +34,7 @@ CASES = {
     "vit-huge b": (partial(workloads.vit, 512), "16xH100", "6GiB"),
     "wideresnet-250m a": (partial(workloads.resnet, 512), "8xA100", None),
     "wideresnet-250m b": (partial(workloads.resnet, 512), "8xA100", "6GiB"),
+    "wideresnet-2.4b": (partial(workloads.resnet, 32, RESNETS["wideresnet-2.4b"]), "8xV100", None),
 }
 
 
@@ -58,7 +62,7 @@ def main() -> None:
         alike = solved if sizes[0] == sizes[1] else autosolve.plan(*workload, mesh=others[0].mesh, **options)
         table.add(
             case=name,
-            cluster=cluster,
+            cluster=" ".join(cluster.split()),
             memory=memory or "",
             recipes_that_fit=len(others),
             recipe_seconds=others[0].step_time,

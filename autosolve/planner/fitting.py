@@ -24,6 +24,7 @@ from autosolve.planner.infeasible import smallest, too_large, too_large_for_host
 from autosolve.planner.ladder import Ladders, Rung, flights, recomputed_by
 from autosolve.planner.sharing import Trial, best_trial, next_share
 from autosolve.planner.workbench import Result, Variant, Workbench
+from autosolve.program.instructions import Start
 from autosolve.report.progress import solver_progress
 from autosolve.solver import NoSolution, Problem, Solution, descend, evaluate, solve
 from autosolve.space.overlap import LEAST_SHARE
@@ -56,6 +57,7 @@ class Fitter:
         free = self._unlimited()
         self.host_error = too_large_for_host(self.bench, free)
         found = None if self.host_error else self._fitting(free)
+        found = found and self._with_fitting_buckets(found)
         return None if found and self.bench.offload and too_large_for_host(self.bench, found) else found
 
     def _fitting(self, free: Result) -> Result | None:
@@ -65,6 +67,13 @@ class Fitter:
         if free.solution.peak > 1.5 * self.limit or free.peak > self.limit:
             return found
         return self._faster(free, found)
+
+    def _with_fitting_buckets(self, best: Result) -> Result:
+        """A bucket trades a copy, which nothing hides, for latency, which compute may. Only the simulator can tell."""
+        started = (one for one in best.candidate.fitted.program.instructions if isinstance(one, Start))
+        if sum(one.seconds for one in started if len(one.exchange.pieces) > 1) < 2 * MISJUDGED * best.step_time:
+            return best
+        return self._faster(best, replace(best, candidate=best.candidate.with_fewer_buckets()))
 
     def glance(self) -> Result | None:
         """In half the time, and within a few percent: one rung, a loose gap, and one program if that fits."""

@@ -80,6 +80,7 @@ class SolvedStage:
             {blocks[name]: mode for name, mode in candidate.variant.recomputed.items()},
             formulation.passes,
             bench.offload,
+            candidate.eagerness,
         )
 
 

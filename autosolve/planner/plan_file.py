@@ -78,6 +78,7 @@ def _stage(blueprint: Blueprint) -> dict[str, Any]:
         "parameters": _pins(blueprint.parameters),
         "share": blueprint.share,
         "room": blueprint.room,
+        "eagerness": blueprint.eagerness,
         "passes": blueprint.passes._asdict(),
         "recomputed": blueprint.recomputed,
         "offload": blueprint.offload.name,
@@ -173,6 +174,7 @@ def _blueprint(program: dict[str, Any], stages: list[Stage], shapes: Mapping[str
             own["recomputed"],
             Passes(max(1, _of(int, passes["times"])), *(_of(_NUMBER, passes[name]) for name in Passes._fields[1:])),
             Offload(offload),
+            _of(_NUMBER, own["eagerness"]),
         )
         laid.append(StageBlueprint(blueprint, stage.ranks, _row(int, own.get("shares", [1]))))
         size = math.prod(blueprint.mesh) * len(laid[-1].shares)

@@ -199,8 +199,13 @@ class Schedule(NamedTuple):
 class Candidate:
     """A solution's program with all the overlap that is of use, with none, and with as much as fits."""
 
-    def __init__(self, bench: Workbench, variant: Variant, picks: Sequence[int]) -> None:
-        self.bench, self.variant, self.picks = bench, variant, picks
+    def __init__(self, bench: Workbench, variant: Variant, picks: Sequence[int], eagerness: float = 1.0) -> None:
+        self.bench, self.variant, self.picks, self.eagerness = bench, variant, picks, eagerness
+
+    def with_fewer_buckets(self) -> "Candidate":
+        other = Candidate(self.bench, self.variant, self.picks, self.eagerness / 2)
+        other._draft = self._draft
+        return other
 
     @cached_property
     def _draft(self) -> Draft:
@@ -209,7 +214,7 @@ class Candidate:
     def _schedule(self, room: int | None) -> Schedule:
         bench, tight = self.bench, self.tight.program if room else None
         with bench.timings.of("program"):
-            program = finish(self._draft, bench.costs, room, tight)
+            program = finish(self._draft, bench.costs, room, tight, self.eagerness)
             return Schedule(room, program, simulate_program(program, bench.costs, bench.options.optimizer, bench.turns))
 
     @cached_property

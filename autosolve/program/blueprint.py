@@ -40,6 +40,7 @@ class Blueprint:
     recomputed: dict[str, str] = field(default_factory=dict)
     passes: Passes = ONCE
     offload: Offload = NO_OFFLOAD
+    eagerness: float = 1.0  # to bucket
 
     @property
     def mesh(self) -> Mesh:
@@ -76,7 +77,9 @@ class Adaptation:
         return descend(problem).choices
 
     def program(self, picks: Sequence[int]) -> Program:
-        return finish(emit(self.formulation, picks), self.router.costs, self.blueprint.room)
+        return finish(
+            emit(self.formulation, picks), self.router.costs, self.blueprint.room, eagerness=self.blueprint.eagerness
+        )
 
 
 def router_for(blueprint: Blueprint, ranks: Sequence[int] | None = None) -> Router:

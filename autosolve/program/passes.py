@@ -96,7 +96,11 @@ class _Scheduler:
         return self.costs.collective(exchange.kind, exchange.axes, size or exchange.bytes)
 
     def _is_small(self, transfer: Transfer) -> bool:
-        savings = [one.pieces[0].step.saved_in_bucket(self.costs, one.overlap) for one in _collectives(transfer)]
+        savings = [
+            one.pieces[0].step.saved_in_bucket(self.costs, one.overlap._replace(exposed=exposed))
+            for one in _collectives(transfer)
+            for exposed in [one.overlap.exposed * self.eagerness]
+        ]
         return bool(savings) and all(savings)
 
     def overlap(self, items: Sequence[Item | _Half], purpose: str) -> list[Item | _Half]:
