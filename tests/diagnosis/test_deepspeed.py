@@ -1,0 +1,113 @@
+import json
+
+import pytest
+
+from autosolve.diagnosis.deepspeed import ACCUMULATION, BATCH, MICRO_BATCH, read_deepspeed
+from autosolve.diagnosis.throughput import Work, parse_measured
+from autosolve.errors import InputError
+
+
+@pytest.fixture
+def read(tmp_path):
+    def written(content):
+        path = tmp_path / "ds.json"
+        path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+        return read_deepspeed(path)
+
+    return written
+
+
+def zero(**keys):
+    return {"zero_optimization": keys}
+
+
+CPU, NVME = {"device": "cpu"}, {"device": "nvme", "nvme_path": "/nvme"}
+
+
+def test_a_file_as_people_save_it_reads_as_a_clean_one(read):
+    clean = read({BATCH: 32, "fp16": {"enabled": True}} | zero(stage=3, offload_optimizer=NVME, offload_param=NVME))
+    assert (clean.batch, clean.precision, clean.zero, clean.offload) == (32, "fp16", 3, "all-nvme")
+    text = """// two machines
+
+    {\t"Train_Batch_Size": "32", "FP16": {"enabled": "True"}, "bf16": {"enabled": "auto"},  # as before
+      "zero_optimization": {"stage": 3.0, /* both */ "offload_optimizer": {"device": "NVMe", "nvme_path": "//a#b"},
+                            "offload_param": {"device": " nvme"},},
+    }"""
+    assert read(text.replace("\n", "\r\n").encode("utf-8-sig")) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ({BATCH: 8}, (0, "none")),
+        ({"zero_optimization": True}, (1, "none")),
+        ({"zero_optimization": False}, (0, "none")),
+        (zero(stage="auto"), (None, "none")),
+        (zero(stage=2, cpu_offload=True), (2, "optimizer")),
+        (zero(stage=3, cpu_offload=True, cpu_offload_param=True), (3, "all")),
+        (zero(stage=3, offload_optimizer={"device": "none"}, offload_param={}), (3, "none")),
+        (zero(stage=3, offload_optimizer=NVME), (3, "optimizer-nvme")),
+        (zero(stage=3, offload_optimizer=NVME, offload_param=CPU), (3, "all-optimizer-nvme")),
+    ],
+)
+def test_stage_and_offload(read, content, expected):
+    found = read(content)
+    assert (found.zero, found.offload) == expected
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ((64, 4, 4), (64, 4)),
+        ((64, None, 2), (64, 8)),
+        ((64, 2, "auto"), (64, 2)),
+        ((64, None, None), (64, 16)),
+        (("auto", 4, 3), (48, 4)),
+        (("auto", "auto", "auto"), (4, 1)),
+    ],
+)
+def test_missing_batch_sizes_follow_from_the_others(read, sizes, expected):
+    found = read(dict(zip((BATCH, MICRO_BATCH, ACCUMULATION), sizes)))
+    assert found.batches(4) == expected
+    assert found.batches(4, 128, 32) == (128, 32)
+
+
+def test_buckets_count_elements(read):
+    (note,) = read({"bf16": {"enabled": True}} | zero(stage=2, reduce_bucket_size=2**29)).notes
+    assert "1.0 GiB" in note
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{\n"train_batch_size": 8,\n"fp16": {"enab', "Not valid JSON.*line 3"),
+        (b'{"train_batch_size": 8, "train_batch_size": 9}', "given twice"),
+        (b" " * 2**21, "larger than"),
+        ([1], "Expected a table"),
+        ({"hidden_size": 8}, "no DeepSpeed configuration"),
+        ({BATCH: 64, MICRO_BATCH: 4, ACCUMULATION: 2}, "is 64, which is not .* 4 x .* 2 x replicas 4 = 32"),
+        ({BATCH: 6}, "not a multiple of replicas 4"),
+        ({BATCH: 0}, "train_batch_size is 0"),
+        ({MICRO_BATCH: 1.5}, "whole number"),
+        ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both true"),
+        ({"fp16": {"enabled": [1]}}, "fp16: enabled"),
+        (zero(stage=4), "zero_optimization: stage is 4"),
+        (zero(stage=2, offload_param=CPU), "needs stage 3"),
+        (zero(offload_optimizer=CPU), "stage is 0"),
+        (zero(stage=3, offload_param={"device": "ssd"}), "offload_param: device is 'ssd'"),
+        (zero(stage=3, offload_optimiser=CPU), "Write offload_optimizer"),
+        (zero(stage=3, cpu_offload=True, offload_optimizer=NVME), "Keep one"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_truncated_or_inconsistent_file_is_refused_with_the_cause(read, content, message):
+    with pytest.raises(InputError, match=rf"ds\.json.*{message}"):
+        read(content).batches(4)
+
+
+def test_a_throughput_in_any_unit_is_a_step_time():
+    for text in ("40s", "40000 ms", "100tokens/s", "0.1k Tokens/sec", "0.1 samples/s", "1.5TFLOP/s", "1500 GFLOPS"):
+        assert parse_measured(text).step_time(Work(4, 4000, 60e12)) == pytest.approx(40)
+    for text in ("40", "0s", "-1s", "fast", "", "3GB/s", "nan s"):
+        with pytest.raises(InputError, match="--measured"):
+            parse_measured(text)
