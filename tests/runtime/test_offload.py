@@ -94,9 +94,14 @@ def _drawn(fitter):
     return Result(fitter.bench.candidate(variant, picks), solver.Solution(picks, 1.0, 0.0, 0.0))
 
 
+class Scored(Decoder):
+    def forward(self, ids):
+        return super().forward(ids, labels=ids)["loss"]
+
+
 def decoder():
     ids = torch.randint(23, (4, 4))
-    return Decoder(preset("tiny-gpt", hidden=8, heads=2, vocab=23, positions=4)).double(), (ids,), {"labels": ids}
+    return Scored(preset("tiny-gpt", hidden=8, heads=2, vocab=23, positions=4)).double(), (ids,), {}
 
 
 def _any_plan(recipe, seed):
