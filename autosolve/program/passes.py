@@ -1,17 +1,26 @@
 """Passes from a draft to a program: bucket small transfers, and overlap transfers with compute."""
 
-import math
 from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from autosolve.layout.steps import LATENCY_SHARE
 from autosolve.program.emission import Draft, Item
-from autosolve.program.instructions import Exchange, Finish, Instruction, Program, Register, Start, Store, Transfer
+from autosolve.program.instructions import (
+    Exchange,
+    Finish,
+    Instruction,
+    Keep,
+    Program,
+    Register,
+    Start,
+    Store,
+    Transfer,
+)
 from autosolve.program.memory import Lifetimes
 from autosolve.program.ownership import settle_ownership
-from autosolve.space.offload import TO_HOST, move_seconds
 from autosolve.space.dataflow import Phase
+from autosolve.space.offload import TO_HOST, move_seconds
 from costmodels.model import CostModel
 
 # A transfer is given this many times its predicted time before anything waits for it.
@@ -137,14 +146,22 @@ class _Scheduler:
         def settle(allowed: float) -> None:
             nonlocal clock
             # Buckets fill while others are in flight, so they get only part of the room.
-            while held and 3 * waiting.total() > allowed:
+            while held and waiting and 3 * waiting.total() > allowed:
                 launch_bucket(waiting.most_common(1)[0][0])
             while in_flight and (held > allowed or in_flight[0][0] <= clock):
                 done, size, rest = in_flight.popleft()
                 clock = max(clock, done)
                 advance(size, rest)
 
+        def drain() -> None:
+            for unfilled in list(buckets):
+                launch_bucket(unfilled)
+            settle(-1)
+
+        read: set[int] = set()  # by the transfers so far
         for item in items:
+            if isinstance(item, Keep) and item.outputs[0] in read:
+                drain()  # a resident weight cannot go on its way before it is there
             if not (isinstance(item, Transfer) and item.exchanges[0].purpose == purpose):
                 allowed = self.allowances.get(item, allowed)
                 settle(allowed)
@@ -152,6 +169,7 @@ class _Scheduler:
                 clock += item.seconds if isinstance(item, Instruction) else 0.0
                 continue
             held += _footprint(item)
+            read.update(item.local[0][0].inputs if item.local[0] else [item.exchanges[0].pieces[0].input])
             if self._is_small(item):
                 key = tuple((one.kind, one.axes, one.dtype, one.once) for one in item.exchanges)
                 buckets.setdefault(key, []).append(item)
@@ -162,10 +180,7 @@ class _Scheduler:
             else:
                 launch([item])
             settle(allowed)
-        for unfilled in list(buckets):
-            launch_bucket(unfilled)
-        clock = math.inf
-        settle(math.inf)
+        drain()
         return result
 
     def expand(self, items: list[Item | _Half]) -> list[Instruction]:

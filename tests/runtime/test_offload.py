@@ -116,7 +116,7 @@ def _any_plan(recipe, seed):
     "recipe", [Recipe(offload="all", recompute="full"), Recipe(offload="optimizer", micro_batch=1)], ids=str
 )
 def test_any_plan_with_buckets_and_prefetching_gives_the_same_gradients(ranks, recipe):
-    for seed in range(8 if THOROUGH else 1):
+    for seed in range(4, 12 if THOROUGH else 5):
         ranks(2).run(_any_plan, recipe, seed)
 
 
