@@ -128,10 +128,10 @@ def _of_timings(lines: dict[str, dict[str, str]]) -> Findings:
 
 
 def _of_steps(lines: dict[str, dict[str, str]], processes: int | None) -> Findings:
-    from benchmarks.steps import predict_steps, read_step  # these import torch
+    from benchmarks.steps import Prediction, read_step, simulate  # these import torch
 
     steps = parsed(lines, read_step)
-    seconds, peaks = zip(*predict_steps([step.run for step in steps], processes))
+    seconds, peaks = zip(*simulate([step.run for step in steps], Prediction.of, processes))
     columns = {
         "predicted_step_time_s": [f"{own:.6g}" for own in seconds],
         "predicted_peak_allocated_gib": [f"{own / 2**30:.6g}" for own in peaks],

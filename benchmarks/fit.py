@@ -23,6 +23,14 @@ GROUPS = (
     ("all_reduce all_gather reduce_scatter", RING),
     ("all_to_all", ALL_TO_ALL),
 )
+# What only whole steps show, and where `fit_steps` starts.
+STEP_CONSTANTS = {
+    "sustained_efficiency": 0.9,
+    "early_attention_efficiency": 0.5,
+    "eager_network_efficiency": 0.7,
+    "eager_latency": 2e-5,
+    "eager_collective_latency": 2e-5,
+}
 
 
 def _guess(name: str) -> float:
@@ -73,11 +81,18 @@ class Fit:
             )
         )
 
-    def toml(self) -> str:
-        lines = ["# Written by `python -m benchmarks.fit`. docs/cost-models.md has the formulas and the sources."]
-        for table, constants in self.tables.items():
-            lines += ["", f"[{table}]", *(f"{key} = {value!r}" for key, value in constants.items())]
-        return "\n".join(lines) + "\n"
+
+def write_constants(path: Path, tables: catalogue.Tables, of_steps: bool) -> None:
+    """Keeps the package's constants of the other kind."""
+    merged = {name: dict(own) for name, own in tables.items()}
+    for name, own in catalogue.fitted().items():
+        kept = {key: value for key, value in own.items() if (key in STEP_CONSTANTS) != of_steps}
+        merged[name] = kept | merged.get(name, {}) if of_steps else merged.get(name, {}) | kept
+    lines = ["# Written by benchmarks.fit and benchmarks.fit_steps. docs/cost-models.md has the formulas and sources."]
+    for name in dict.fromkeys([*catalogue.fitted(), *merged]):
+        if merged[name]:
+            lines += ["", f"[{name}]", *(f"{key} = {value!r}" for key, value in merged[name].items())]
+    write_atomically(path, "\n".join(lines) + "\n")
 
 
 def _series(row: Row) -> Hashable:
@@ -110,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         predicted = held_out(rows)
         print("Collectives, held out", error_report(collectives, predicted[: len(collectives)]), sep="\n")
         print("Kernels, held out", error_report(kernels, predicted[len(collectives) :]), sep="\n")
-        write_atomically(arguments.out, Fit(rows).toml())
+        write_constants(arguments.out, Fit(rows).tables, of_steps=False)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """Published training steps, and what the built-in decoder, a recipe and the simulator make of each."""
 
+import functools
 import math
 import multiprocessing
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -28,16 +29,19 @@ from costmodels.errors import InputError
 from costmodels.hardware import MAX_DEVICES, parse_count, parse_positive, unknown_name
 from costmodels.nodes import located
 
+Key = TypeVar("Key")
+Reading = TypeVar("Reading")
+
+MAX_PROCESSES = 8
 MAX_LAYERS = 1024
 MAX_TURNS = 2**20  # micro-batches times chunks
 EXAMPLE_BATCH = MAX_DEVICES + 1  # larger than any micro-batch, so that one capture serves all
-# One kernel reads the weight, the gradient and both moments and writes three of them. Clipping reads the gradient,
-# scaling it takes a read and a write, and so does the loss scale of float16.
-FUSED_ADAM = Optimizer(states=2, passes=12, temporaries=0)
+# One kernel reads the weight, the gradient and both moments, and writes three of them.
+FUSED_ADAM = Optimizer(states=2, passes=7, temporaries=0)
 
 
 class Job(NamedTuple):
-    """What one capture serves."""
+    """The model, the hardware and the software."""
 
     model: DecoderConfig
     length: int
@@ -49,12 +53,14 @@ class Job(NamedTuple):
     stack: Stack
     recompute: str
 
-    def options(self, devices: int, constants: catalogue.Tables | None = None) -> Options:
+    def cluster(self, devices: int, constants: catalogue.Tables | None = None) -> Cluster:
         machine = catalogue.figures(self.gpu, self.per_machine, constants)
         machine |= {"network_bandwidth": self.network} if self.network else {}
-        cluster = Cluster.from_dict({"nodes": [machine | {"count": math.ceil(devices / self.per_machine)}]})
+        return Cluster.from_dict({"nodes": [machine | {"count": math.ceil(devices / self.per_machine)}]})
+
+    def options(self, devices: int) -> Options:
         return replace(
-            settle(cluster, memory=2**60, time_limit=1e6),
+            settle(self.cluster(devices), memory=2**60, time_limit=1e6),
             **{name: getattr(self, name) for name in ("precision", "optimizer", "stack", "recompute")},
             even_stages=True,
         )
@@ -75,7 +81,7 @@ class Prediction(NamedTuple):
 
     @staticmethod
     def of(outcome: Outcome) -> "Prediction":
-        return Prediction(outcome.step_time, max(stage.simulations[0].peak_memory for stage in outcome.stages))
+        return Prediction(float(outcome.step_time), max(own.simulations[0].peak_memory for own in outcome.stages))
 
 
 @dataclass(frozen=True)
@@ -93,7 +99,8 @@ def software(recipe: Recipe, recompute: str, flash: bool, half: torch.dtype) -> 
     stack = Stack(eager=True, whole_blocks=recompute == "full", keeps_shards=True)
     shards_gradients = (recipe.zero or 0) > 1
     if not flash:  # Megatron-LM and DeepSpeed, before flash attention
-        return replace(stack, overlaps=False, buckets=not shards_gradients), Precision(half, half), FUSED_ADAM
+        uses_ddp = recipe.pp == 1 and not recipe.zero
+        return replace(stack, overlaps=uses_ddp, buckets=not shards_gradients), Precision(half, half), FUSED_ADAM
     if shards_gradients and recipe.tp == recipe.pp == recipe.cp == 1:  # PyTorch's FSDP
         return replace(stack, early_attention=True), Precision(half, half), OPTIMIZERS["adamw"]
     # Megatron-LM with Transformer Engine
@@ -164,51 +171,48 @@ def read_step(cells: dict[str, str]) -> Step:
     return Step(cells, source, group, Run(job, recipe, passes, devices), *measured)
 
 
-def solve(runs: Sequence[Run]) -> Iterator[tuple[Run, Outcome, Replayer]]:
-    """For runs of one job. Those that differ only in their number of micro-batches share a solution."""
-    job = runs[0].job
-    with torch.device("meta"):
-        model, tokens = Decoder(job.model), torch.zeros(EXAMPLE_BATCH, job.length, dtype=torch.long)
-    alike = defaultdict(list)
+def _grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[Run]]:
+    groups = defaultdict(list)
     for run in runs:
-        alike[run.recipe, run.passes > 1].append(run)
+        groups[key(run)].append(run)
+    return groups
+
+
+def _of_one_model(runs: list[Run], read: Callable[[Outcome], Reading]) -> dict[Run, Reading]:
+    """They share a capture, and those that differ only in their number of micro-batches also share a solution."""
+    first, found = runs[0].job, {}
+    with torch.device("meta"):
+        model, tokens = Decoder(first.model), torch.zeros(EXAMPLE_BATCH, first.length, dtype=torch.long)
     with api.planning():
-        options = job.options(max(run.devices for run in runs))
-        replayer = Replayer(api.workbench(model, (tokens, tokens), None, options))
-    for (recipe, accumulates), own in alike.items():
-        with api.planning(), located(recipe):
-            solved = replayer.solve(recipe, accumulates)
-        yield from ((run, solved, replayer) for run in own)
+        captured = Replayer(api.workbench(model, (tokens, tokens), None, first.options(1)))
+    for job, own in _grouped(runs, lambda run: run.job).items():
+        replayer = captured.under(job.options(max(run.devices for run in own)))
+        for (recipe, accumulates), alike in _grouped(own, lambda run: (run.recipe, run.passes > 1)).items():
+            with api.planning(), located(recipe):
+                solved = replayer.solve(recipe, accumulates)
+                found |= {run: read(replay(solved, run.passes, replayer.sites)) for run in alike}
+    return found
 
 
-def by_job(runs: Sequence[Run]) -> list[list[Run]]:
-    """The longest first."""
-    jobs: dict[Hashable, list[Run]] = defaultdict(list)
-    for run in dict.fromkeys(runs):
-        jobs[run.job].append(run)
-    return sorted(jobs.values(), key=lambda own: -len(own) * own[0].job.model.layers)
-
-
-def _predict_job(runs: list[Run]) -> dict[Run, Prediction]:
-    return {run: Prediction.of(replay(solved, run.passes, replayer.sites)) for run, solved, replayer in solve(runs)}
-
-
-def _in_processes(jobs: list[list[Run]], processes: int) -> Iterator[dict[Run, Prediction]]:
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+def _in_processes(work: Callable[[list[Run]], Reading], models: list[list[Run]], count: int) -> Iterator[Reading]:
+    with ProcessPoolExecutor(count, multiprocessing.get_context("spawn")) as pool:
         try:
-            yield from (done.result() for done in as_completed([pool.submit(_predict_job, job) for job in jobs]))
+            yield from (done.result() for done in as_completed([pool.submit(work, runs) for runs in models]))
         finally:
             pool.shutdown(cancel_futures=True)
 
 
-def predict_steps(runs: Sequence[Run], processes: int | None = None) -> list[Prediction]:
-    """By default in a process for each core, if there are enough runs to pay for starting them."""
-    jobs = by_job(runs)
+def simulate(runs: Sequence[Run], read: Callable[[Outcome], Reading], processes: int | None = None) -> list[Reading]:
+    """What `read` makes of each run's outcome. By default on every core, if that pays for starting the processes."""
+    distinct = dict.fromkeys(runs)
+    groups = _grouped(distinct, lambda run: (run.job.model, run.job.length, run.job.precision))
+    models = sorted(groups.values(), key=lambda own: -(len(own) + 2) * own[0].job.model.layers)  # the longest first
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    processes = min(processes or min(cores, 8, len(runs) // 10), len(jobs))
-    found: dict[Run, Prediction] = {}
+    processes = min(processes or min(cores, MAX_PROCESSES, len(distinct) // 10), len(models))
+    work = functools.partial(_of_one_model, read=read)
+    found: dict[Run, Reading] = {}
     with progress_line() as show:
-        for more in _in_processes(jobs, processes) if processes > 1 else map(_predict_job, jobs):
+        for more in _in_processes(work, models, processes) if processes > 1 else map(work, models):
             found |= more
-            show(f"Predicted {len(found)} of {len(set(runs))} steps")
+            show(f"Simulated {len(found)} of {len(distinct)} steps")
     return [found[run] for run in runs]

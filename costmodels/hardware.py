@@ -130,6 +130,7 @@ class Device:
     attention_tile_latency: float = _key(_latency)
     optimizer_latency: float = _key(_latency, 0.0)
     optimizer_slowdown: float = _key(parse_positive, 1.0)
+    sustained_efficiency: float = _key(parse_share, 1.0)
     early_attention_efficiency: float = _key(parse_share, 1.0)
     eager_latency: float = _key(_latency, 0.0)
     eager_collective_latency: float = _key(_latency, 0.0)
@@ -173,4 +174,5 @@ class Machine:
     send_efficiency: float = _key(parse_share)
     gather_efficiency: float = _key(parse_share, 1.0)
     scatter_efficiency: float = _key(parse_share, 1.0)
+    eager_network_efficiency: float = _key(parse_share, 1.0)
     host_memory_bandwidth: float = _key(_bandwidth, 100e9)  # that an optimizer reaches with all cores; assumed

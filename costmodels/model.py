@@ -52,6 +52,7 @@ class CostModel:
         self._host_link_rate = min(machine.host_bandwidth for machine in machines.values())
         self.device_type = "cpu" if any(device.device_type == "cpu" for device in self._devices) else "cuda"
         self.launch_seconds = max(device.launch_latency for device in self._devices)
+        self.eager_network_efficiency = min(machine.eager_network_efficiency for machine in machines.values())
         self.has_measured_operators = any(device.name in cluster.operators for device in self._devices)
 
         self._kernels: dict[Kernel, float] = {}
@@ -107,7 +108,7 @@ class CostModel:
         return nbytes / self._disk_rate
 
     def device_seconds(self, kernel: Kernel) -> float:
-        """The kernel without `launch_seconds`, as a profiler shows it."""
+        """The kernel timed alone and without `launch_seconds`, as a profiler shows it."""
         return max(device_seconds(device, kernel) for device in self._devices)
 
     def copy(self, nbytes: float) -> float:
@@ -175,7 +176,8 @@ class CostModel:
 
 
 def _launched(device: Device, kernel: Kernel) -> float:
-    busy = device_seconds(device, kernel)
+    # Through a whole step, products run at the clock that the power limit allows.
+    busy = device_seconds(device, kernel) / (device.sustained_efficiency if kernel.flops else 1)
     # A GPU runs one kernel while the host launches the next; a CPU rank does both itself.
     return busy + device.launch_latency if device.device_type == "cpu" else max(busy, device.launch_latency)
 

@@ -1,8 +1,10 @@
 """Prices steps that other software ran: one model on one kind of machine, under many recipes and batches."""
 
+import copy
 import math
 from dataclasses import replace
 
+from autosolve.planner.options import Options
 from autosolve.planner.outcomes import Outcome, Pricer, SolvedStage
 from autosolve.planner.sites import Arrangement, Crew, Sites
 from autosolve.planner.staging import Stager
@@ -21,6 +23,12 @@ class Replayer(Stager):
     """A recipe takes the cluster's first devices. The example's batch need only be larger than any micro-batch."""
 
     _passes = 1
+
+    def under(self, options: Options) -> "Replayer":
+        """On other hardware or software. The graphs are shared, so the precision must be the same."""
+        other = copy.copy(self)
+        other.options, other.sites, other._outline = options, Sites(options), self._outline
+        return other
 
     def count(self, arrangement: Arrangement) -> int:
         return self._passes

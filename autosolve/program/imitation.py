@@ -19,7 +19,7 @@ from autosolve.program.instructions import (
     Transfer,
 )
 from autosolve.space.dataflow import Phase
-from autosolve.space.stacks import Stack
+from autosolve.space.stacks import OWN_STACK, Stack
 from costmodels.kernels import Attention, Kernel, Matmul, Stream
 from costmodels.model import CostModel
 
@@ -32,12 +32,19 @@ def redraft(draft: Draft, stack: Stack, costs: CostModel) -> Draft:
 
 
 def reschedule(program: Program, stack: Stack, costs: CostModel) -> Program:
+    """After the passes."""
+    slowed = {
+        one.exchange: replace(one.exchange, seconds=one.exchange.seconds / costs.eager_network_efficiency)
+        for one in program.instructions
+        if stack.eager and isinstance(one, Start) and costs.medium(one.exchange.axes) == "network"
+    }
+
     def priced(one: Instruction) -> Instruction:
+        if isinstance(one, Start | Finish) and one.exchange in slowed:
+            return replace(one, exchange=slowed[one.exchange])
         is_attention = isinstance(one, Compute) and one.splitting.call.target in (attention, attention_backward)
-        if not (is_attention and isinstance(kernel := _kernel(one, program), Attention)):
-            return one
-        density = 0.5 if stack.balances_context and kernel.density < 1 else kernel.density
-        return replace(one, seconds=costs.kernel(replace(kernel, density=density, early=stack.early_attention)))
+        kernel = kernel_of(one, program, stack) if is_attention else None
+        return replace(one, seconds=costs.kernel(kernel)) if kernel else one
 
     phases = {phase: list(map(priced, own)) for phase, own in program.phases.items()}
     return replace(program, phases=phases if stack.overlaps else {at: _in_turn(own) for at, own in phases.items()})
@@ -59,10 +66,14 @@ def _in_turn(instructions: list[Instruction]) -> list[Instruction]:
     return result
 
 
-def _kernel(item: Item, program: Program) -> Kernel | None:
+def kernel_of(item: Item, program: Program, stack: Stack = OWN_STACK) -> Kernel | None:
     if not isinstance(item, Compute):
         return None
-    return item.splitting.kernel(item.splitting.sizes(item.strategy, program.mesh))
+    kernel = item.splitting.kernel(item.splitting.sizes(item.strategy, program.mesh))
+    if not isinstance(kernel, Attention):
+        return kernel
+    density = 0.5 if stack.balances_context and kernel.density < 1 else kernel.density
+    return replace(kernel, density=density, early=stack.early_attention)
 
 
 def _whole_blocks(draft: Draft) -> dict[Phase, list[Item]]:
@@ -95,7 +106,7 @@ class _Fuser:
     def __init__(self, draft: Draft, costs: CostModel) -> None:
         self.draft, self.costs, self.registers = draft, costs, draft.program.registers
         items = [item for own in draft.phases.values() for item in own]
-        self.kernels = {item: _kernel(item, draft.program) for item in items}
+        self.kernels = {item: kernel_of(item, draft.program) for item in items}
         self.readers: dict[int, list[Item]] = defaultdict(list)
         for item in items:
             for register in () if self._is_view(item) else _reads(item):

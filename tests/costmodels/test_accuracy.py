@@ -1,16 +1,34 @@
 import csv
+from dataclasses import replace
 
 import pytest
 
-from benchmarks import accuracy
-from benchmarks.fit import Fit
+from autosolve.program.instructions import Compute
+from autosolve.space.stacks import Stack
+from benchmarks import accuracy, fit_steps
+from benchmarks.fit import Fit, write_constants
 from benchmarks.measurements import read_table
-from costmodels import Cluster
-from costmodels.kernels import Stream
+from benchmarks.steps import read_step, simulate
+from costmodels import Cluster, catalogue
+from costmodels.kernels import Matmul, Stream
 from costmodels.model import CostModel
 
 COLLECTIVES = "source,gpu,op,ranks,nodes,gpus_per_node,dtype,size_bytes,time_us\n"
 KERNELS = "source,gpu,op,dtype,bytes_min,time_us\n"
+STEP = {
+    **{"source": "a", "group": "g", "layers": 2, "hidden": 96, "heads": 6, "gated_mlp": 0, "vocab": 257, "seq": 64},
+    **{"micro_batch": 2, "grad_accum": 2, "global_batch": 8, "gpus": 2, "gpu": "A100", "gpus_per_node": 8},
+    **{"dp": 2, "tp": 1, "pp": 1, "virtual_stages": 1, "recompute": "full", "attention": "plain"},
+    **{"step_time_s": "", "peak_allocated_gib": ""},
+}
+
+
+def steps_table(*changes):
+    return "".join(",".join(map(str, line)) + "\n" for line in (STEP, *((STEP | own).values() for own in changes)))
+
+
+def step(**changes):
+    return read_step({column: str(value) for column, value in (STEP | changes).items()})
 
 
 def run(folder, text):
@@ -39,7 +57,10 @@ def test_measured_rows_get_their_error_without_launch_cost(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("source,global_batch\na,16\n", "training steps"),
+        ("source,global_batch\na,16\n", "column 'layers' is missing"),
+        (steps_table({"gpus": 3}), "line 2: dp=2 x tp=1 x pp=1 x cp=1 makes 2 GPUs"),
+        (steps_table({"global_batch": 5}), "global_batch is not"),
+        (steps_table({"attention": "flush"}), "Nearest: flash"),
         (COLLECTIVES + "a,H100,all_reduce,8,1,4,fp16,64,\n", "line 2: 8 ranks are not 1 nodes of 4"),
         (COLLECTIVES + "a,H100,all_reduce,8,1\n", "line 2: 5 cells"),
         (KERNELS + "a,H100,gemm,bf16,64,\n", "column 'm' is missing"),
@@ -58,3 +79,72 @@ def test_the_fit_recovers_constants_despite_an_outlier(tmp_path):
     (tmp_path / "in.csv").write_text(KERNELS + "".join(lines) + "a,A100,add,fp16,1000000000,1\n")
     fitted = Fit(read_table(tmp_path / "in.csv")).tables["A100-SXM-80GB"]
     assert (fitted["stream_efficiency"], fitted["stream_latency"]) == pytest.approx((0.4, 9e-6), rel=0.02)
+
+
+def test_steps_are_predicted_from_what_was_run_and_nothing_else(tmp_path, capsys):
+    odd = {
+        "layers": 5,
+        "dp": 1,
+        "tp": 4,
+        "pp": 2,
+        "gpus": 8,
+        "gpus_per_node": 4,
+        "virtual_stages": 3,
+        "global_batch": 4,
+    }
+    measured = {"source": "b", "group": "h", "step_time_s": 1000, "peak_allocated_gib": 1000}
+    run(tmp_path, steps_table({}, measured, {"grad_accum": 4, "global_batch": 16}, odd))
+    plain, renamed, longer, uneven = (
+        (float(row["predicted_step_time_s"]), float(row["predicted_peak_allocated_gib"])) for row in written(tmp_path)
+    )
+    assert plain == renamed and min(uneven) > 0
+    assert longer[0] == pytest.approx(2 * plain[0], rel=0.15) and longer[1] == plain[1]
+    assert " ".join(capsys.readouterr().out.split()).count("source b 1 100.0%") == 2
+
+
+def test_the_layout_ranked_first_is_held_against_its_own_group():
+    times = [("g", 1.0), ("g", 1.5), ("g", 9.0), ("h", 2.0), ("h", 2.2), ("alone", 1.0), ("", 1.0), ("", 5.0)]
+    steps = [step(group=group, step_time_s=seconds) for group, seconds in times]
+    assert accuracy.regrets(steps, [2, 1, 3, 7, 7, 1, 2, 1]) == [("a", 0.5), ("a", pytest.approx(0.1))]
+
+
+def under(stack, **changes):
+    one = step(hidden=1024, heads=8, seq=2048, gated_mlp=1, attention="flash", **changes).run
+    runs = [one._replace(job=one.job._replace(stack=own)) for own in (Stack(), stack)]
+    return [outcome.stages[0].simulations[0] for outcome in simulate(runs, lambda outcome: outcome)]
+
+
+def test_whole_blocks_repeat_the_last_product():
+    def down_projections(simulation):
+        computes = [one for one in simulation.basis.program.backward if isinstance(one, Compute)]
+        return sum(one.operation.scope.path.endswith("down") for one in computes)
+
+    assert list(map(down_projections, under(Stack(whole_blocks=True)))) == [2 * 2, 2 * 3]
+
+
+def test_fusing_keeps_no_activation_between_the_gate_and_its_product():
+    shallow, deep = (
+        under(Stack(fuses=True), recompute="none", layers=layers, micro_batch=64, global_batch=256) for layers in (2, 3)
+    )
+    apart, fused = (more.bytes["activations"] - fewer.bytes["activations"] for fewer, more in zip(shallow, deep))
+    assert apart - fused == 64 * 2048 * 4096 * 2
+    assert deep[1].step_time < deep[0].step_time
+
+
+def test_only_a_step_pays_for_the_power_limit():
+    costs = CostModel(Cluster.load('[[nodes]]\ndevice = "A100"\nsustained_efficiency = 0.5'), (8,))
+    product, stream = Matmul(1, 4096, 4096, 4096, "float16"), Stream(2**30)
+    assert [costs.kernel(one) / costs.device_seconds(one) for one in (product, stream)] == [2, 1]
+
+
+def test_the_fit_to_steps_recovers_the_hosts_latency_and_keeps_the_other_constants(tmp_path):
+    steps, name = [step(), step(grad_accum=8, global_batch=32)], "A100-SXM-80GB"
+    tallies = simulate([one.run for one in steps], fit_steps.Tally.of)
+    truth = {name: {"eager_latency": 9e-5, "eager_collective_latency": 2e-5}}
+    steps = [replace(one, measured=own) for one, own in zip(steps, fit_steps.predict(steps, tallies, truth))]
+    found = fit_steps.fit(steps * 20, tallies * 20)
+    assert found[name]["eager_latency"] == pytest.approx(9e-5, rel=0.03)
+    write_constants(tmp_path / "fitted.toml", found, of_steps=True)
+    saved = catalogue.tomllib.loads((tmp_path / "fitted.toml").read_text())[name]
+    assert saved["eager_latency"] == found[name]["eager_latency"]
+    assert saved["tile_latency"] == catalogue.fitted()[name]["tile_latency"]

@@ -106,7 +106,7 @@ def test_large_kernels_come_near_the_peaks_and_never_pass_them(name):
 def test_launch_cost_is_separable():
     gpu, cpu = model("H100"), model("cpu")
     assert gpu.device_seconds(Stream(8)) < gpu.kernel(Stream(8)) == gpu.launch_seconds
-    assert gpu.kernel(BIG) == gpu.device_seconds(BIG)
+    assert gpu.kernel(Stream(2**30)) == gpu.device_seconds(Stream(2**30))
     assert cpu.kernel(BIG) == cpu.device_seconds(BIG) + cpu.launch_seconds
 
 

@@ -1,0 +1,149 @@
+"""Fits the constants in costmodels/fitted.toml that only whole steps show, and checks them on held-out models."""
+
+import argparse
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+from zlib import crc32
+
+import numpy as np
+
+from autosolve.planner.outcomes import Outcome
+from autosolve.program.imitation import kernel_of, launches
+from autosolve.program.instructions import Start
+from autosolve.program.schedules import Turn
+from autosolve.program.simulation import instructions_of, simulate_program, visits_of
+from autosolve.space.dataflow import Phase
+from benchmarks.accuracy import exit_on_bad_input, step_report
+from benchmarks.fit import FOLDS, STEP_CONSTANTS, write_constants
+from benchmarks.measurements import parsed, read_cells
+from benchmarks.steps import Step, read_step, simulate
+from costmodels import Cluster, catalogue
+from costmodels.errors import InputError
+from costmodels.fitting import Constants, least_squares
+from costmodels.hardware import parse_count
+from costmodels.kernels import Kernel
+from costmodels.model import CostModel
+from costmodels.roofline import overlapped
+
+PULL = 0.1
+# Only the A100 has rows that the host limits, and networks that show. Later devices take these from it.
+SHARED = ("eager_latency", "eager_collective_latency", "eager_network_efficiency")
+
+
+class Work(NamedTuple):
+    """What the constants change in one visit of a stage."""
+
+    times: int
+    products: Counter[Kernel]
+    network: float  # seconds that nothing hides, as timed alone
+    rest: float
+    launches: tuple[int, int]
+
+    def seconds(self, costs: CostModel) -> float:
+        products = sum(count * costs.kernel(kernel) for kernel, count in self.products.items())
+        device = self.rest + products + self.network / costs.eager_network_efficiency
+        return self.times * float(overlapped(device, costs.eager_seconds(*self.launches)))
+
+
+class Tally(NamedTuple):
+    """A simulated step. Under other constants it is taken to change as the work of its busiest stage does.
+
+    That is exact at the constants that it was simulated with, so a fit that moves them far is worth repeating.
+    """
+
+    scale: float
+    works: list[Work]
+
+    @staticmethod
+    def of(outcome: Outcome) -> "Tally":
+        worker = max(outcome.busy, key=outcome.busy.__getitem__)
+        stage = outcome.stages[worker.stage]
+        basis = stage.simulations[0].basis
+        assert basis and outcome.roster
+        program, costs, stack = basis.program, basis.costs, stage.bench.options.stack
+        turns = [Turn(micro, Phase(at.chunk - stage.shift, at.backward)) for micro, at in outcome.roster.turns[worker]]
+        counts, seconds = Counter(visits_of(turns)), simulate_program(program, costs, None, turns).visits
+        works = []
+        for visit, own in instructions_of(program, list(counts)).items():
+            products = Counter(kernel for one in own if (kernel := kernel_of(one, program, stack)) and kernel.flops)
+            exchanges = [one.exchange for one in own if isinstance(one, Start)]
+            network = sum(one.seconds for one in exchanges if costs.medium(one.axes) == "network")
+            network = min(network, seconds[visit] - sum(one.seconds for one in own))
+            rest = seconds[visit] - network - sum(count * costs.kernel(kernel) for kernel, count in products.items())
+            works.append(Work(counts[visit], products, network * costs.eager_network_efficiency, rest, launches(own)))
+        return Tally(float(outcome.step_time) / Tally(1.0, works).seconds(costs), works)
+
+    def seconds(self, costs: CostModel) -> float:
+        return self.scale * sum(work.seconds(costs) for work in self.works)
+
+
+def predict(steps: Sequence[Step], tallies: Sequence[Tally], found: catalogue.Tables) -> np.ndarray:
+    constants = {
+        name: {key: value for key, value in own.items() if key not in STEP_CONSTANTS} | dict(found.get(name, {}))
+        for name, own in catalogue.fitted().items()
+    }
+
+    @functools.cache
+    def costs(gpu: str) -> CostModel:
+        return CostModel(Cluster.from_dict({"nodes": [catalogue.figures(gpu, 1, constants)]}), (1,))
+
+    return np.array([tally.seconds(costs(step.run.job.gpu)) for step, tally in zip(steps, tallies)])
+
+
+def fit(steps: Sequence[Step], tallies: Sequence[Tally]) -> dict[str, Constants]:
+    """For the devices that have matmul constants of their own. What no row depends on is left out."""
+    measured = np.array([step.measured for step in steps])
+
+    def tables(flat: Constants) -> dict[str, Constants]:
+        found: dict[str, Constants] = {}
+        for label, value in flat.items():
+            table, key = label.split(":")
+            found.setdefault(table, {})[key] = min(value, 1.0)
+        return found
+
+    def residuals(flat: Constants) -> np.ndarray:
+        return np.log(predict(steps, tallies, tables(flat)) / measured)
+
+    devices = [name for name, own in catalogue.fitted().items() if "matmul_efficiency" in own]
+    start = {
+        f"{name}:{key}": value
+        for name in devices
+        for key, value in STEP_CONSTANTS.items()
+        if name == devices[0] or key not in SHARED
+    }
+    now = residuals(start)
+    start = {label: value for label, value in start.items() if (residuals(start | {label: value / 2}) != now).any()}
+    return tables(least_squares(residuals, start, PULL))
+
+
+def held_out(steps: Sequence[Step], tallies: Sequence[Tally]) -> list[float]:
+    """Each row's prediction by a fit that saw no row of its model at its sequence length."""
+    sizes = [(step.run.job.model.layers, step.run.job.model.hidden, step.run.job.length) for step in steps]
+    folds = [crc32(repr(own).encode()) % FOLDS for own in sizes]
+    predicted = {}
+    for left_out in set(folds):
+        kept = [(step, tally) for step, tally, fold in zip(steps, tallies, folds) if fold != left_out]
+        predicted[left_out] = predict(steps, tallies, fit(*zip(*kept)) if kept else {})
+    return [float(predicted[fold][index]) for index, fold in enumerate(folds)]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fit_steps", description=__doc__)
+    parser.add_argument("table", type=Path, help="a CSV file of steps")
+    parser.add_argument("--out", type=Path, default=catalogue.FITTED_FILE, help="default: the package's fitted.toml")
+    parser.add_argument("--processes", type=parse_count, help="default: one for each core, up to 8")
+    arguments = parser.parse_args(argv)
+    with exit_on_bad_input(parser):
+        steps = [step for step in parsed(read_cells(arguments.table), read_step) if step.measured]
+        if not steps:
+            raise InputError(f"{arguments.table} has no row with a step_time_s, so there is nothing to fit.")
+        tallies = simulate([step.run for step in steps], Tally.of, arguments.processes)
+        print("Held out", step_report(steps, held_out(steps, tallies)), sep="\n")
+        write_constants(arguments.out, fit(steps, tallies), of_steps=True)
+
+
+if __name__ == "__main__":
+    main()
