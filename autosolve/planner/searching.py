@@ -7,19 +7,17 @@ import time
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from autosolve.errors import InfeasibleError, InputError
-from autosolve.planner import cuts
+from autosolve.errors import InfeasibleError
 from autosolve.planner.arrangements import SMALL, Arranger
 from autosolve.planner.fitting import Fitter
 from autosolve.planner.outcomes import Outcome
+from autosolve.planner.prospects import GAIN, Prospect, Prospector, traits_of
 from autosolve.planner.sites import Arrangement
 from autosolve.planner.staging import Stager
 from autosolve.planner.workbench import Workbench
-from autosolve.program.pipelines import loss_of
 from autosolve.report.progress import progress_line
 from autosolve.space.offload import Offload
 from autosolve.space.recipes import Recipe
@@ -30,44 +28,27 @@ MAX_PLANS = 8
 FEW_PLANS = 4  # nothing is pruned before there are this many to compare
 FEW_CUTS = 10  # on a small cluster, up to this many ways to cut are all tried
 PATIENCE = 5  # arrangements in a row that bring no gain, after which the search of a larger cluster ends
-GAIN = 0.005
 SAMENESS = 0.02  # of an estimate, added for each solved arrangement that shares a trait with it
 MOST_ERROR = 1.25
 CLOSE_LOOK = 0.2  # of the time limit, kept for the best arrangement
 FULL = 0.8  # of the memory: a plan above this may have given up time to fit
 OVERTIME = 0.2  # of the time limit, which a kind of offload gets in any case while nothing fits
-ECHO = 1.2
 STAGES_IN_TIME = 20  # no stage's solve takes more than this part of the time limit
 
 
-class Prospect(NamedTuple):
-    likely: float
-    least: float
-    arrangement: Arrangement
-
-
-def _traits(arrangement: Arrangement) -> tuple[Hashable, ...]:
-    crews = arrangement.crews
-    seating = tuple((crew.ranks[0], len(crew.ranks), len(crew.ranks) // math.prod(crew.mesh)) for crew in crews)
-    return seating, (seating, arrangement.micro_batch, arrangement.interleave), (crews[0].mesh[-1], arrangement.offload)
-
-
-class Search:
+class Search(Prospector):
     def __init__(
         self, whole: Workbench, wanted: Recipe, axes: dict[str, int] | None, profiles: Profiles | None = None
     ) -> None:
-        self.whole, self.wanted, cluster = whole, wanted, whole.costs.cluster
-        self.stager = Stager(whole, whole.options.time_limit / STAGES_IN_TIME, profiles)
-        self.arranger = Arranger(cluster, self.stager.batch, len(self.stager.estimator.is_block), wanted, axes)
-        self.is_small = cluster.size <= SMALL
+        super().__init__(Stager(whole, whole.options.time_limit / STAGES_IN_TIME, profiles), wanted, axes)
+        self.is_small = whole.costs.cluster.size <= SMALL
         self.stager.deadline -= (not self.is_small) * CLOSE_LOOK * whole.options.time_limit
         self.found: list[Outcome] = []
-        self.notes = ["The layers' times and memory are those of the profiles."] if profiles else []
         self._solved, self._left_out = 0, list[Prospect]()
 
     def run(self) -> list[Outcome]:
         """The fastest first."""
-        prospects = self._prospects((self.wanted.offload or "none",))
+        prospects = self.prospects((self.wanted.offload or "none",))
         if self.wanted.offload is None:
             self._with_offload_if_need_be(prospects)
         else:
@@ -82,9 +63,9 @@ class Search:
         return sorted(self.found, key=lambda outcome: outcome.step_time)[:MAX_PLANS]
 
     def _try_exact_first(self, prospects: list[Prospect]) -> None:
-        self._try([prospect for prospect in prospects if self._is_exact(prospect.arrangement)])
+        self._try([prospect for prospect in prospects if self.is_exact(prospect.arrangement)])
         if not self.found:
-            self._try([prospect for prospect in prospects if not self._is_exact(prospect.arrangement)])
+            self._try([prospect for prospect in prospects if not self.is_exact(prospect.arrangement)])
 
     def _with_offload_if_need_be(self, prospects: list[Prospect]) -> None:
         """Host offload is tried if memory costs more time than it would, and NVMe only if nothing else fits."""
@@ -139,101 +120,10 @@ class Search:
                 self.stager.deadline, time.monotonic() + OVERTIME * self.whole.options.time_limit
             )
         if time.monotonic() < self.stager.deadline and self.arranger.all(kinds):
-            promising = [prospect for prospect in self._prospects(kinds) if prospect.likely < best]
+            promising = [prospect for prospect in self.prospects(kinds) if prospect.likely < best]
             self.notes[:] = dict.fromkeys(self.notes)
             if promising := promising[: FEW_PLANS if self.found else None]:
                 self._try_exact_first(promising)
-
-    def is_whole(self, arrangement: Arrangement) -> bool:
-        """Whether all devices take the batch in one pass, as under `plan`."""
-        crew = arrangement.crews[0]
-        return crew.replicas == [self.arranger.everyone] and arrangement.micro_batch == self.stager.batch
-
-    def _prospects(self, offloads: tuple[str, ...]) -> list[Prospect]:
-        arrangements = self.arranger.all(offloads)
-        if not arrangements:
-            raise InputError(
-                f"No arrangement of the {self.whole.costs.cluster.size} devices matches {self.wanted}, for a batch of "
-                f"{self.stager.batch} and a model of {self.arranger.layers} layers. Leave some of its fields out."
-            )
-        if not (arrangements := list(filter(self._is_known, arrangements))):
-            raise InputError(
-                "No profile matches this cluster's devices at a tp and a batch that divide them and the batch of "
-                f"{self.stager.batch}. Check the device types in the profiles' names, or add profiles."
-            )
-        whole = list(filter(self.is_whole, arrangements))
-        if whole and len(whole) < len(arrangements) and (obstacle := self.obstacle()):
-            self.notes.append(f"Pipelines, micro-batches and idle devices were not searched: {obstacle}")
-            arrangements = whole
-        with self.whole.timings.of("estimates"):
-            return self._without_echoes(list(map(self.prospect, arrangements)))
-
-    def _without_echoes(self, prospects: list[Prospect]) -> list[Prospect]:
-        """Meshes with the same estimate tend to give the same plan, so all but one that follows the machines wait."""
-
-        def oddness(prospect: Prospect) -> tuple[int, int]:
-            mesh = prospect.arrangement.crews[0].mesh
-            return len(mesh), abs(mesh[-1] - self.arranger.per_machine)
-
-        best: dict[Hashable, float] = {}
-        ranked = []
-        for prospect in sorted(prospects, key=oddness):
-            kin = _traits(prospect.arrangement)[1], prospect.arrangement.offload
-            is_echo = prospect.likely > (1 - GAIN) * best.get(kin, math.inf)
-            best[kin] = min(prospect.likely, best.get(kin, math.inf))
-            ranked.append(prospect._replace(likely=prospect.likely * (ECHO if is_echo else 1)))
-        return sorted(ranked, key=lambda prospect: prospect.likely)
-
-    def _is_known(self, arrangement: Arrangement) -> bool:
-        sites, estimator = self.stager.sites, self.stager.estimator
-        pairs = ((crew, site) for crew in arrangement.crews for site in sites.of_replicas(crew))
-        is_priced = all(estimator.knows(*pair, arrangement.micro_batch) for pair in pairs)
-        # A replica that would get no micro-batch is left idle by another arrangement.
-        return is_priced and all(all(self.stager.shares(crew, arrangement)) for crew in arrangement.crews)
-
-    def obstacle(self) -> str | None:
-        if loss_of(self.whole.graph) is None:
-            return "they run through forward_backward, and the model returns no loss."
-        try:
-            self.stager.micro(1)
-        except InputError as error:
-            return str(error).partition(". ")[0] + "."
-        return None
-
-    def _is_exact(self, arrangement: Arrangement) -> bool:
-        """Micro-batches change a model with batch statistics, so they are for when nothing else fits."""
-        is_cut = arrangement.micro_batch < self.stager.batch
-        return not (is_cut and not self.wanted.micro_batch and self.stager.micro(1)[0].statistics)
-
-    def prospect(self, arrangement: Arrangement) -> Prospect:
-        stager, crews, laps = self.stager, arrangement.crews, arrangement.interleave
-        count = stager.count(arrangement)
-        sites = [stager.sites.of_replicas(crew) for crew in crews]
-        least = {
-            site: stager.estimator.least(crew, site, arrangement.micro_batch)
-            for crew, own in zip(crews, sites)
-            for site in own
-        }
-        speed = {site: 1 / max(seconds.sum(), 1e-30) for site, seconds in least.items()}
-        speeds = [sum(map(speed.__getitem__, own)) for own in sites]
-        # Each segment must run somewhere for each micro-batch, and one micro-batch must go through them all.
-        work = np.minimum.reduce([seconds * speed[site] for site, seconds in least.items()])
-        passes = stager.batch // arrangement.micro_batch
-        bound = max(passes * work.sum() / sum(speeds), np.minimum.reduce(list(least.values())).sum())
-        bounds = np.array([*cuts.proportional(work, speeds * laps), len(work)])
-        seconds = np.array(
-            [
-                stager.likely(
-                    arrangement, stage, bounds[stage : -1 : len(crews)], bounds[stage + 1 :: len(crews)]
-                ).sum()
-                for stage in range(len(crews))
-            ]
-        )
-        if len(crews) > 1:
-            passed = stager.estimator.sizes.passed.max() / count / len(crews[0].replicas[0])
-            seconds += laps * stager.sites.send(crews[0].ranks[0], crews[1].ranks[0], passed)
-        likely = count * seconds.max() + np.sort(seconds)[:-1].sum() / laps
-        return Prospect(float(likely), float(bound), arrangement)
 
     def _try(self, prospects: list[Prospect]) -> None:
         waiting, since_gain = list(prospects), 0
@@ -242,9 +132,9 @@ class Search:
 
         def expected(prospect: Prospect) -> float:
             """Corrected by how like arrangements turned out. One that is like none so far gets a small start."""
-            known = [errors[trait] for trait in _traits(prospect.arrangement)]
+            known = [errors[trait] for trait in traits_of(prospect.arrangement)]
             corrections = [statistics.fmean(own) + SAMENESS * len(own) if own else typical for own in known]
-            return prospect.likely * statistics.fmean(corrections)
+            return prospect.likely * prospect.favour * statistics.fmean(corrections)
 
         with progress_line() as show:
             while waiting:
@@ -258,14 +148,15 @@ class Search:
                     continue
                 so_far = f"best step {format_seconds(best)}" if self.found else "no plan yet"
                 show(f"Searching: {self._solved} of {len(prospects)} arrangements solved, {so_far}")
-                if not self.is_small:
-                    self.stager.hopeless = best * (1.03 if len(self.found) >= FEW_PLANS else MOST_ERROR)
+                # Another cut may still bring a slow stage in line, unless every cut is tried anyway.
+                margins = (1.0, math.inf) if self.is_small else (1.03, MOST_ERROR)
+                self.stager.hopeless = best * margins[len(self.found) < FEW_PLANS]
                 outcome = self.solve(prospect.arrangement)
                 self._solved += 1
                 self.found += [outcome] if outcome else []
                 since_gain = 0 if outcome and outcome.step_time < (1 - GAIN) * best else since_gain + 1
                 error = min(outcome.step_time / prospect.likely if outcome else math.inf, MOST_ERROR * typical)
-                for trait in _traits(prospect.arrangement):
+                for trait in traits_of(prospect.arrangement):
                     errors[trait].append(error)
             self._left_out += waiting
             self.stager.hopeless = math.inf

@@ -126,10 +126,27 @@ class Stager:
         segments, chunks = len(self.estimator.is_block), len(arrangement.crews) * arrangement.interleave
         return ((0, *rest) for rest in itertools.combinations(range(1, segments), chunks - 1))
 
+    def _least_work(self, arrangement: Arrangement, starts: Starts) -> float:
+        """A lower bound for the seconds that the busiest replica works in a step."""
+        crews = arrangement.crews
+        return max(
+            passes
+            * np.add.reduceat(self.estimator.least(crew, site, arrangement.micro_batch), starts)[
+                index :: len(crews)
+            ].sum()
+            for index, crew in enumerate(crews)
+            for site, passes in zip(self.sites.of_replicas(crew), self.shares(crew, arrangement))
+        )
+
     def outcome(
-        self, arrangement: Arrangement, starts: Starts, insist: bool = False
+        self, arrangement: Arrangement, starts: Starts, insist: bool = False, kept: Sequence[SolvedStage | None] = ()
     ) -> tuple[Outcome | None, dict[int, float | None]]:
-        """Also the seconds that each stage works in a step. They end at the first stage that does not fit."""
+        """Also the seconds that each stage works in a step. They end at the first stage that does not fit.
+
+        The stages in `kept` are not solved again.
+        """
+        if self.hopeless < math.inf and self._least_work(arrangement, starts) > self.hopeless:
+            return None, {}
         micro, segments = self.micro(arrangement.micro_batch)
         crews, laps = arrangement.crews, arrangement.interleave
         with self.timings.of("analysis"):
@@ -139,6 +156,9 @@ class Stager:
         roster = Roster(shares, laps, self.count(arrangement), bool(self.whole.graph.gradients))
         stages: list[SolvedStage] = []
         for index, (crew, dataflow) in enumerate(zip(crews, dataflows)):
+            if kept and (solved := kept[index]):
+                stages.append(solved)
+                continue
             _tie(dataflow, crew, stages, list(zip(crews, dataflows)))
             turns = [roster.turns[Worker(index, replica)] for replica in range(len(crew.replicas))]
             try:
