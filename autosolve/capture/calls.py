@@ -88,6 +88,10 @@ class Call:
         )
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def name_of(target: Callable[..., Any]) -> str:
     return str(target).removesuffix(".default") if isinstance(target, OpOverload) else target.__name__
 

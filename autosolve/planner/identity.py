@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from autosolve.capture import JointGraph, Precision, capture
+from autosolve.capture.calls import dtype_name
 from autosolve.capture.sandbox import active_autocast
 from autosolve.errors import InputError
 
@@ -28,10 +29,6 @@ class Identity:
     evaluating: list[str]
     training: bool
     autocast: str | None
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def dtype_named(name: str) -> torch.dtype:

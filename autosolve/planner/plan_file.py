@@ -9,8 +9,9 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from autosolve.capture import Precision
+from autosolve.capture.calls import dtype_name
 from autosolve.errors import InputError
-from autosolve.planner.identity import Identity, decode, dtype_name, dtype_named
+from autosolve.planner.identity import Identity, decode, dtype_named
 from autosolve.planner.origin import Origin
 from autosolve.program.blueprint import Blueprint
 from autosolve.program.pipelines import Pipeline, StageBlueprint

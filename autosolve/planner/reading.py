@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from autosolve.capture.calls import dtype_name
 from autosolve.layout.layouts import Sharding, stretch
-from autosolve.planner.identity import dtype_name
 from autosolve.planner.naming import amounts_to, computes_of, flops_of, heaviest, layers_of, role_of, solved_recipe
 from autosolve.planner.offloading import deepspeed_notes, offloaded_of
 from autosolve.planner.outcomes import Outcome, Pricer, SolvedStage

@@ -128,15 +128,12 @@ class Stager:
 
     def _least_work(self, arrangement: Arrangement, starts: Starts) -> float:
         """A lower bound for the seconds that the busiest replica works in a step."""
-        crews = arrangement.crews
-        return max(
-            passes
-            * np.add.reduceat(self.estimator.least(crew, site, arrangement.micro_batch), starts)[
-                index :: len(crews)
-            ].sum()
-            for index, crew in enumerate(crews)
-            for site, passes in zip(self.sites.of_replicas(crew), self.shares(crew, arrangement))
-        )
+        crews, works = arrangement.crews, []
+        for index, crew in enumerate(crews):
+            for site, passes in zip(self.sites.of_replicas(crew), self.shares(crew, arrangement)):
+                chunks = np.add.reduceat(self.estimator.least(crew, site, arrangement.micro_batch), starts)
+                works.append(passes * float(chunks[index :: len(crews)].sum()))
+        return max(works)
 
     def outcome(
         self, arrangement: Arrangement, starts: Starts, insist: bool = False, kept: Sequence[SolvedStage | None] = ()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from autosolve.capture import Call
-from autosolve.rules.matrices import dtype_name
+from autosolve.capture.calls import dtype_name
 from autosolve.rules.notation import from_text
 from autosolve.rules.rule import WHOLE, Rule, dims, make_rule
 from autosolve.rules.shapes import with_whole

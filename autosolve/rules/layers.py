@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from autosolve.capture import Call
+from autosolve.capture.calls import dtype_name
 from autosolve.primitives import channel_norms, routing, sequences
-from autosolve.rules.matrices import dtype_name
 from autosolve.rules.notation import by_name, from_text
 from autosolve.rules.pointwise import pointwise
 from autosolve.rules.rule import WHOLE, Rule, dims, make_rule

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from autosolve.capture import Call
+from autosolve.capture.calls import dtype_name
 from autosolve.primitives import attention
 from autosolve.rules.notation import by_name, from_text
 from autosolve.rules.rule import Rule
@@ -25,10 +26,6 @@ _WITH_BIAS: dict[Any, Any] = {
     aten.baddbmm.default: aten.bmm.default,
     aten.addmv.default: aten.mv.default,
 }
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @rule_for(*_PRODUCTS, *_WITH_BIAS)

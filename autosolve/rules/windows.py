@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from autosolve.capture import Call
+from autosolve.capture.calls import dtype_name
 from autosolve.primitives.convolutions import (
     adaptive_max_pool3d_backward,
     convolution_input_gradient,
     convolution_weight_gradient,
     fractional_max_pool2d_backward,
 )
-from autosolve.rules.matrices import dtype_name
 from autosolve.rules.notation import by_name, from_text
 from autosolve.rules.rule import Rule, dims, make_rule
 from autosolve.rules.table import rule_for

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from autosolve.layout.layouts import chunk
 from autosolve.torch_internals import dtensor_like, local_of
 
 Region = tuple[slice, ...]
@@ -31,8 +32,8 @@ def region_of(
     for placement, parts, index in zip(placements, mesh_shape, coordinate, strict=True):
         if isinstance(placement, Shard):
             start, stop = bounds[placement.dim]
-            chunk = -((start - stop) // parts)
-            bounds[placement.dim] = min(start + index * chunk, stop), min(start + (index + 1) * chunk, stop)
+            offset, length = chunk(stop - start, parts, index)
+            bounds[placement.dim] = start + offset, start + offset + length
     return tuple(slice(start, stop) for start, stop in bounds)
 
 
