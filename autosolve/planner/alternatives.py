@@ -1,5 +1,6 @@
 """Solves a plan again with one parameter or module pinned elsewhere, on the tables that it was solved with."""
 
+import contextlib
 import glob
 import time
 from collections.abc import Mapping, Sequence
@@ -19,12 +20,11 @@ from autosolve.report.explanation import MOVING, Alternatives, Solution, Subject
 from autosolve.report.progress import progress_line
 from autosolve.report.timeline import Timeline, totals
 from autosolve.space.choices import tensor_type
-from autosolve.space.dataflow import FREE, Operation, Pin
+from autosolve.space.dataflow import FREE, Dataflow, Operation, Pin
 from autosolve.space.pins import pin_text, resolve_pins
 from autosolve.space.stages import Division
 
 PART_OF_TIME_LIMIT = 1 / 2
-LEAST_SECONDS = 2.0  # of solving for one placement
 LEAST_SOLVED = 2  # whatever the time
 
 
@@ -45,24 +45,27 @@ def alternatives_of(whole: Workbench, outcome: Outcome, timeline: Timeline, subj
 
     others = [own for own in shardings(tensor_type(operation.tensor.anatomy, 1), stage.crew.mesh) if own != chosen]
     axes = [name for name, _ in stage.crew.axes]
-    found = Alternatives(axes, pinner.solution(chosen, outcome, timeline), [], [], [], seconds)
+    base = pinner.solution(chosen, outcome, timeline)
+    if pinner.holds and others:
+        # Pinning one block apart changes the step a little by itself, which is not to be blamed on the alternatives.
+        with contextlib.suppress(AutosolveError):
+            base = pinner.solved(chosen) or base
+    found = Alternatives(axes, base, [], [], [], seconds, pinner.holds)
     with progress_line() as show:
         for number, other in enumerate(sorted(others, key=distance)):
             show(f"Explaining: {number} of {len(others)} other placements solved")
-            if (left := deadline - time.monotonic()) <= 0 and number >= LEAST_SOLVED:
+            if time.monotonic() >= deadline and number >= LEAST_SOLVED:
                 found.left_out.append(pin_text(other))
                 continue
-            allowed, began = max(left / min(len(others) - number, 4), LEAST_SECONDS), time.monotonic()
             try:
-                solved = pinner.solve(other, allowed)
+                solved = pinner.solved(other)
             except AutosolveError:  # the solver ran out of time, or the pin puts the problem past a limit
                 found.left_out.append(pin_text(other))
                 continue
             if solved:
-                drawn = timeline_of(solved, solved.sites or Sites(whole.options))
-                found.solved.append(pinner.solution(other, solved, drawn))
+                found.solved.append(solved)
             else:
-                (found.left_out if time.monotonic() > began + allowed else found.too_large).append(pin_text(other))
+                found.too_large.append(pin_text(other))
     found.solved.sort(key=lambda solution: solution.step_time)
     return found
 
@@ -78,7 +81,10 @@ class _Pinner:
             nodes = {output.scope.path: output.node for output in whole.graph.module_outputs}
         names = subject.matches if self.is_module else (whole.aliases[name] for name in subject.matches)
         self.ranks = {name: len(nodes[name].meta["spec"].shape) for name in names if name in nodes}
-        self.kept = self._other_pins(self.bench.pins)
+        self.pins = self._other_pins(self.bench.pins)
+        self.holds = whole.is_large and not outcome.division  # only the subject's own blocks are solved again
+        self._untouched: list[SolvedStage | None] = []
+        self._same_messages = True
 
     def _other_pins(self, pins: Mapping[str, Pin]) -> dict[str, Pin]:
         """The user's, less what they say of the subject."""
@@ -95,7 +101,7 @@ class _Pinner:
 
     def _pinned(self, pin: Pin) -> Workbench:
         padded = (*pin, *[FREE] * (self.axes - len(pin)))
-        return self.bench.with_pins(self.kept | {glob.escape(name): padded for name in self.ranks})
+        return self.bench.with_pins(self.pins | {glob.escape(name): padded for name in self.ranks})
 
     def _stager(self, bench: Workbench) -> tuple[Stager, tuple[int, ...] | None]:
         """Also where the plan's cuts now are, unless the pin has changed the blocks."""
@@ -106,39 +112,62 @@ class _Pinner:
         cuts = [division.segments.all[start].name for start in division.starts[1:]]
         return stager, (0, *map(names.index, cuts)) if set(cuts) <= set(names) else None
 
+    def _is_subject(self, operation: Operation) -> bool:
+        return operation.label in self.ranks and (
+            operation.kind == "anchor" if self.is_module else operation.is_parameter
+        )
+
     def place(self) -> tuple[SolvedStage, Operation, Sharding] | None:
         """The first stage that has the subject, the operation that a pin acts on, and how the plan places it."""
-        stages, arrangement = self.outcome.stages, self.outcome.arrangement
+        stages = self.outcome.stages
+        found = [
+            next(((stage, dataflow, op) for op in dataflow.operations if self._is_subject(op)), None)
+            for stage, dataflow in zip(stages, self._dataflows())
+        ]
+        self._untouched = [None if own else stage for stage, own in zip(stages, found)]
+        if not any(found):
+            return None
+        stage, dataflow, operation = next(filter(None, found))
         if not self.is_module:
-            held = ((stage, op) for stage in stages for op in stage.dataflow.operations if op.is_parameter)
-            return next(((own, op, own.parameters[op.label]) for own, op in held if op.label in self.ranks), None)
-        # A module's output has a placement only once it is pinned: pin it freely, and hold all else as it was solved.
-        bench = self._pinned(())
-        dataflows = iter([bench.dataflow])
+            return stage, operation, stage.parameters[operation.label]
+        adaptation = Adaptation(stage.blueprint(), dataflow, stage.bench.router)
+        pick = adaptation.choose()[adaptation.formulation.variable[operation]]
+        return stage, operation, adaptation.formulation.choices[operation].shardings[pick]
+
+    def _dataflows(self) -> list[Dataflow]:
+        """Of each stage. A module's output has a placement only once it is pinned, so it is pinned freely."""
+        stages, arrangement, division = self.outcome.stages, self.outcome.arrangement, self.outcome.division
+        if not self.is_module:
+            return [stage.dataflow for stage in stages]
+        if not (division and arrangement):
+            return [self._pinned(()).dataflow]
+        stager, starts = self._stager(self._pinned(()))
+        if not starts:
+            return []
+        pinned = Division(stager.micro(arrangement.micro_batch)[1], starts, len(stages))
+        self._same_messages = [own.key for own in pinned.messages] == [own.key for own in division.messages]
+        return [pinned.dataflow(index) for index in range(len(stages))]
+
+    def solved(self, sharding: Sharding) -> Solution | None:
+        if not (outcome := self._solve(sharding)):
+            return None
+        return self.solution(sharding, outcome, timeline_of(outcome, outcome.sites or Sites(self.bench.options)))
+
+    def _solve(self, sharding: Sharding) -> Outcome | None:
+        bench, arrangement = self._pinned(sharding), self.outcome.arrangement
         if self.outcome.division and arrangement:
             stager, starts = self._stager(bench)
-            segments = stager.micro(arrangement.micro_batch)[1]
-            dataflows = (
-                map(Division(segments, starts, len(stages)).dataflow, range(len(stages))) if starts else iter([])
-            )
-        for stage, dataflow in zip(stages, dataflows):
-            if anchor := next(
-                (op for op in dataflow.operations if op.kind == "anchor" and op.label in self.ranks), None
-            ):
-                held_as = Adaptation(stage.blueprint(), dataflow, stage.bench.router)
-                formulation = held_as.formulation
-                pick = held_as.choose()[formulation.variable[anchor]]
-                return stage, anchor, formulation.choices[anchor].shardings[pick]
-        return None
-
-    def solve(self, sharding: Sharding, seconds: float) -> Outcome | None:
-        bench, arrangement = self._pinned(sharding), self.outcome.arrangement
-        bench.options = replace(bench.options, time_limit=seconds)
-        if not (self.outcome.division and arrangement):
-            result = Fitter(bench).search()
-            return result and replace(Outcome.of(result), arrangement=arrangement)
-        stager, starts = self._stager(bench)
-        return stager.outcome(arrangement, starts)[0] if starts else stager.best(arrangement)
+            kept = self._untouched if self._same_messages else ()
+            return stager.outcome(arrangement, starts, kept=kept)[0] if starts else stager.best(arrangement)
+        if self.holds:
+            paths = {op.block and op.block.path for op in bench.dataflow.operations if self._is_subject(op)}
+            result = self.outcome.stages[0].result
+            solved = result.candidate.variant.formulation.operations
+            free = {op.key for op in solved if (op.block and op.block.path) in paths}
+            found = Fitter(bench).amended(result, free)
+        else:
+            found = Fitter(bench).search()
+        return replace(Outcome.of(found), arrangement=arrangement) if found else None
 
     def solution(self, sharding: Sharding, outcome: Outcome, timeline: Timeline) -> Solution:
         before, after = (_parameters(own.stages) for own in (self.outcome, outcome))

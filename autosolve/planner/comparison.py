@@ -21,7 +21,6 @@ from autosolve.report.progress import progress_line
 from autosolve.space.recipes import Recipe, axes_of, with_degrees
 
 PART_OF_TIME_LIMIT = 1 / 3
-MANY_OPERATIONS = 5000  # from here on, a recipe is solved only roughly
 MAX_STAGED = 6  # recipes with micro-batches that are solved
 LEAST_SECONDS = 2.0  # of solving for one recipe
 DISTINCT_STAGES = 3  # the first, the last, and those between
@@ -89,7 +88,7 @@ class _Judge:
         self.whole = whole.on(replace(whole.options, pins={}, recipe=None, recompute=None, offload="none"))
         self.search, self.cluster = Search(self.whole, Recipe(), None), whole.costs.cluster
         self.stager, self.offload = self.search.stager, None if offload == "none" else offload
-        self.stager.glancing = len(whole.dataflow.operations) >= MANY_OPERATIONS
+        self.stager.glancing = whole.is_large
         self.sizes = self.cluster.size, math.gcd(*(machine.devices for machine in self.cluster.machines))
 
     def _estimated(self, recipes: Iterable[Recipe]) -> dict[Recipe, float]:
@@ -140,7 +139,7 @@ class _Judge:
         (crew,) = arrangement.crews
         options = sites.options_for(crew, sites.of(crew.ranks, crew.mesh), arrangement.offload, seconds)
         result = self.stager.fit(Fitter(self.whole.on(options)), insist=False)
-        return result and replace(Outcome.of(result), arrangement=arrangement)
+        return replace(Outcome.of(result), arrangement=arrangement) if result else None
 
     def _staged(self, recipe: Recipe, seconds: float) -> Outcome | None:
         stager = self.stager

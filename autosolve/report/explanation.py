@@ -53,6 +53,7 @@ class Alternatives(NamedTuple):
     too_large: list[Sequence[str]]
     left_out: list[Sequence[str]]
     seconds: float
+    is_held: bool  # only the blocks that have the subject were solved again
 
 
 def subject_of(plan: Facts, modules: Collection[str], name: str) -> Subject:
@@ -136,7 +137,7 @@ def _tensor_rows(plan: Facts, name: str) -> Iterator[tuple[str, str]]:
 
 
 def _parameters(plan: Facts, modules: Collection[str]) -> list[str]:
-    details, counts, firsts = plan._details, Counter[tuple[str, ...]](), {}
+    details, counts, firsts = plan._details, Counter[tuple[str, str, str]](), {}
     for name in (name for name in (*details.parameters, *details.tied) if _is_inside(name, modules)):
         shape = "x".join(map(str, details.parameters[details.tied.get(name, name)]))
         counts[key := (family(name), shape, ",".join(placements_text(plan.placements[name])))] += 1
@@ -211,6 +212,11 @@ def _notes(plan: Facts, subject: Subject, found: Alternatives) -> Iterator[str]:
         yield (
             "A pin can beat the plan: a recipe or another pin may have ruled it out, repeated blocks share their "
             f"choices unless pinned apart, and the solver only estimates overlap. Take it with --pin={pin}"
+        )
+    if found.is_held:
+        yield (
+            "The model is large, so only the blocks that have it were solved again, also for the chosen placement. "
+            f"The plan itself takes {format_seconds(plan.step_time)}, and planning with a pin may do better than shown."
         )
     if len(plan.stages) > 1:
         yield "The stages stay as they are cut. Counts, bytes and times add up one rank of each stage."

@@ -36,7 +36,9 @@ def _tag(name: str, *children: str, **attributes: str | None) -> _Markup:
 
 
 def as_page(plan: Facts, classes: Mapping[str, str], timeline: Timeline, comparison: Comparison | None) -> bytes:
-    style, script = ((resources.files(__package__) / name).read_text("utf-8") for name in ("page.css", "page.js"))
+    folder = resources.files(__package__)
+    style, *scripts = ((folder / name).read_text("utf-8") for name in ("page.css", "charts.js", "controls.js"))
+    script = "\n".join(scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     data = to_columns(timeline) | {"selected": timeline.lanes.index(max(timeline.lanes, key=timeline.peak))}
     sections = {
@@ -194,7 +196,7 @@ def _time(plan: Facts, timeline: Timeline) -> list[str]:
     def listed(title: str, *kinds: str) -> list[str]:
         found = list(totals(timeline.counted([lane]), kinds).items())
         if rest := found[MAX_ROWS:]:
-            found[MAX_ROWS:] = [(f"{len(rest)} others", Total(*map(sum, zip(*(total for _, total in rest)))))]  # type: ignore[arg-type]
+            found[MAX_ROWS:] = [(f"{len(rest)} others", Total(*map(sum, zip(*(total for _, total in rest)))))]
         has_bytes = any(total.bytes for _, total in found)
         rows = (
             [name, f"{calls:,}", format_bytes(size) * has_bytes, format_seconds(own), _bar(own / step, kinds[0])]

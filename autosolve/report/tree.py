@@ -27,7 +27,7 @@ class Branch:
 
     def likeness(self) -> Hashable:
         inside = tuple((child.name, child.likeness()) for child in self.children)
-        return self.kind, self.placement and tuple(self.placement.items()), inside
+        return self.kind, tuple((self.placement or {}).items()), inside
 
     def absorb(self, other: "Branch") -> None:
         self.elements, self.seconds = self.elements + other.elements, self.seconds + other.seconds

@@ -4,7 +4,10 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const PARTS = ["weights", "gradients", "optimizer", "profiled", "waiting", "activations"];
-const LEFT = 150, AXIS = 24, ROW = 24, FEW_PIXELS = 4;
+const LEFT = 150,
+  AXIS = 24,
+  ROW = 24,
+  FEW_PIXELS = 4;
 
 function rows(columns, names, texts = []) {
   let start = 0;
@@ -19,7 +22,8 @@ function rows(columns, names, texts = []) {
 }
 
 function byStream(columns) {
-  const texts = ["stream", "kind", "name", "subject"], streams = new Map();
+  const texts = ["stream", "kind", "name", "subject"],
+    streams = new Map();
   for (const slice of rows(columns, ["length", ...texts, "bytes"], texts)) {
     if (!streams.has(slice.stream)) streams.set(slice.stream, []);
     streams.get(slice.stream).push(slice);
@@ -50,13 +54,18 @@ function scaled(value, base, units, digits) {
 }
 const timeText = (time, digits = 3) => scaled(time, 1000, ["ns", "µs", "ms", "s"], digits);
 const bytesText = (size) => scaled(size, 1024, ["B", "KiB", "MiB", "GiB", "TiB"], 3);
-const LONG_NAMES = { waiting: "activations of waiting micro-batches", opening: "before the passes", closing: "after the passes" };
+const LONG_NAMES = {
+  waiting: "activations of waiting micro-batches",
+  opening: "before the passes",
+  closing: "after the passes",
+};
 const partText = (part) => LONG_NAMES[part] ?? part;
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`) || "gray";
 
 // The index of the last item that starts at or before `time`, or 0.
 function indexAt(items, time) {
-  let low = 0, high = items.length - 1;
+  let low = 0,
+    high = items.length - 1;
   while (low < high) {
     const middle = (low + high + 1) >> 1;
     if (items[middle].start <= time) low = middle;
@@ -64,13 +73,17 @@ function indexAt(items, time) {
   }
   return low;
 }
-const visible = (items, offset = 0) => items.slice(indexAt(items, view.from - offset), indexAt(items, view.to - offset) + 1);
+const visible = (items, offset = 0) =>
+  items.slice(indexAt(items, view.from - offset), indexAt(items, view.to - offset) + 1);
 const plotWidth = () => Math.max(50, byId("streams").clientWidth - LEFT);
 const timeAt = (x) => view.from + ((x - LEFT) / plotWidth()) * (view.to - view.from);
 
 // Sizes a canvas and draws its time axis.
 function chart(id, height) {
-  const canvas = byId(id), ratio = window.devicePixelRatio || 1, width = plotWidth(), span = view.to - view.from;
+  const canvas = byId(id),
+    ratio = window.devicePixelRatio || 1,
+    width = plotWidth(),
+    span = view.to - view.from;
   canvas.style.height = `${height}px`;
   [canvas.width, canvas.height] = [(LEFT + width) * ratio, height * ratio];
   const pen = canvas.getContext("2d");
@@ -78,7 +91,8 @@ function chart(id, height) {
   pen.font = "11.5px system-ui, sans-serif";
   pen.textBaseline = "middle";
   const x = (time) => ((time - view.from) / span) * width;
-  const rough = (span * 90) / width, power = 10 ** Math.floor(Math.log10(rough));
+  const rough = (span * 90) / width,
+    power = 10 ** Math.floor(Math.log10(rough));
   const stride = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   for (let count = Math.ceil(view.from / stride); count * stride <= view.to; count++) {
     const at = x(count * stride);
@@ -102,14 +116,17 @@ function write(pen, text, x, y, room, name = "ink") {
 
 // Collects a row's stretches. Each pixel is filled by the share of its time that each kind takes.
 function painter({ pen, width, x }, top, height, seen) {
-  const shares = new Map(), wide = [];
+  const shares = new Map(),
+    wide = [];
   return {
     add(start, length, kind, label, share = 1) {
-      const left = Math.max(0, x(start)), right = Math.min(width, x(start + length));
+      const left = Math.max(0, x(start)),
+        right = Math.min(width, x(start + length));
       if (right <= left) return;
       if (!shares.has(kind)) shares.set(kind, new Float32Array(Math.ceil(width)));
       const pixels = shares.get(kind);
-      for (let at = Math.floor(left); at < right; at++) pixels[at] += share * (Math.min(right, at + 1) - Math.max(left, at));
+      for (let at = Math.floor(left); at < right; at++)
+        pixels[at] += share * (Math.min(right, at + 1) - Math.max(left, at));
       if (share === 1 && right - left > 7) wide.push([left, right, kind, label]);
     },
     paint() {
@@ -123,7 +140,8 @@ function painter({ pen, width, x }, top, height, seen) {
       for (const [left, right, kind, label] of wide) {
         box(pen, "card", LEFT + right - 0.5, top, 1, height);
         pen.fillStyle = view.colours.label = ["forward", "copies"].includes(kind) ? "#1c2430" : "#fff";
-        const room = right - left - 6, fits = room > 30 || pen.measureText(label).width < room;
+        const room = right - left - 6,
+          fits = room > 30 || pen.measureText(label).width < room;
         if (fits && height > 11) write(pen, label, LEFT + left + 3, top + height / 2, room, "label");
       }
     },
@@ -144,7 +162,8 @@ function sharesOf(pattern, stream) {
 }
 
 function layOut() {
-  const { lane } = view, height = Math.max(7, Math.min(ROW, Math.floor(420 / lanes.length)));
+  const { lane } = view,
+    height = Math.max(7, Math.min(ROW, Math.floor(420 / lanes.length)));
   const names = new Set(["compute"]);
   for (const { streams } of [...new Set(lane.turns.map((turn) => turn.pattern)), lane]) {
     for (const stream of streams.keys()) names.add(stream);
@@ -158,7 +177,9 @@ function layOut() {
 
 function drawStreams() {
   view.rows = layOut();
-  const canvas = chart("streams", view.rows.at(-1).top + ROW + 2), { pen, x } = canvas, seen = new Set();
+  const canvas = chart("streams", view.rows.at(-1).top + ROW + 2),
+    { pen, x } = canvas,
+    seen = new Set();
   view.rows.forEach(({ lane, stream, top, height }, at) => {
     const row = painter(canvas, top + 1, height - (height > 11 ? 3 : 1), seen);
     for (const { start, length, pattern, microBatch } of visible(lane.turns)) {
@@ -167,7 +188,8 @@ function drawStreams() {
       } else if (x(start + length) - x(start) < FEW_PIXELS) {
         for (const [kind, share] of sharesOf(pattern, stream)) row.add(start, length, kind, "", share);
       } else {
-        for (const one of visible(pattern.streams.get(stream) || [], start)) row.add(start + one.start, one.length, one.kind, one.name);
+        for (const one of visible(pattern.streams.get(stream) || [], start))
+          row.add(start + one.start, one.length, one.kind, one.name);
       }
     }
     for (const one of visible(lane.streams.get(stream) || [])) row.add(one.start, one.length, one.kind, one.name);
@@ -180,23 +202,29 @@ function drawStreams() {
     }
   });
   legend("streams-legend", [...seen]);
-  drawDrag(canvas);
 }
 
 const sizeOf = (turn, level, part) => (part === "waiting" ? turn.waiting : level[part]);
 
 function drawMemory() {
-  const { lane } = view, canvas = chart("bytes", 270), { pen, width, height, x } = canvas;
+  const { lane } = view,
+    canvas = chart("bytes", 270),
+    { pen, width, height, x } = canvas;
   const fullest = highest(lane.turns, (turn) => turn.waiting + total(turn.pattern.top));
-  const peak = fullest.waiting + total(fullest.pattern.top), showsLimit = lane.limit <= 8 * peak;
-  const most = 1.1 * Math.max(1, peak, showsLimit ? lane.limit : 0), y = (size) => height - 8 - (size / most) * (height - 8 - AXIS);
+  const peak = fullest.waiting + total(fullest.pattern.top),
+    showsLimit = lane.limit <= 8 * peak;
+  const most = 1.1 * Math.max(1, peak, showsLimit ? lane.limit : 0),
+    y = (size) => height - 8 - (size / most) * (height - 8 - AXIS);
   // Each pixel shows the most that is in use during it. A level lasts until the next one.
-  const pixels = new Array(Math.ceil(width)), turns = visible(lane.turns);
+  const pixels = new Array(Math.ceil(width)),
+    turns = visible(lane.turns);
   turns.forEach((turn, number) => {
-    const { pattern, start } = turn, until = turns[number + 1]?.start ?? Math.max(stepEnd, start + 1);
+    const { pattern, start } = turn,
+      until = turns[number + 1]?.start ?? Math.max(stepEnd, start + 1);
     const levels = x(until) - x(start) < 1 ? [{ ...pattern.top, start: 0 }] : pattern.levels;
     levels.forEach((level, at) => {
-      const size = total(level) + turn.waiting, end = x(at + 1 < levels.length ? start + levels[at + 1].start : until);
+      const size = total(level) + turn.waiting,
+        end = x(at + 1 < levels.length ? start + levels[at + 1].start : until);
       for (let pixel = Math.max(0, Math.floor(x(start + level.start))); pixel <= end && pixel < width; pixel++) {
         if (!(pixels[pixel]?.size >= size)) pixels[pixel] = { size, turn, level };
       }
@@ -225,23 +253,29 @@ function drawMemory() {
   const share = `${+((100 * peak) / lane.limit).toPrecision(3)}% of the limit of ${bytesText(lane.limit)}`;
   byId("peak").textContent =
     `The fullest device of ${lane.name} peaks at ${bytesText(peak)}, ${share}${showsLimit ? "" : ", which is far above the chart"}.`;
-  legend("bytes-legend", PARTS.filter((part) => seen.has(part)));
-  drawDrag(canvas);
+  legend(
+    "bytes-legend",
+    PARTS.filter((part) => seen.has(part)),
+  );
 }
 
-function drawDrag({ pen, height }) {
-  if (!view.drag) return;
+function drawDrag(canvas, to) {
+  const pen = canvas.getContext("2d");
+  pen.putImageData(view.drag.picture, 0, 0);
   pen.globalAlpha = 0.2;
-  box(pen, "ink", view.drag.from, 0, view.drag.to - view.drag.from, height);
+  box(pen, "ink", view.drag.from, 0, to - view.drag.from, canvas.height);
 }
 
 function legend(id, names) {
-  byId(id).replaceChildren(...names.map((name) => {
-    const item = document.createElement("span"), swatch = document.createElement("i");
-    swatch.style.background = `var(--${name})`;
-    item.append(swatch, partText(name));
-    return item;
-  }));
+  byId(id).replaceChildren(
+    ...names.map((name) => {
+      const item = document.createElement("span"),
+        swatch = document.createElement("i");
+      swatch.style.background = `var(--${name})`;
+      item.append(swatch, partText(name));
+      return item;
+    }),
+  );
 }
 
 function draw() {
@@ -250,79 +284,3 @@ function draw() {
   drawStreams();
   drawMemory();
 }
-
-function show(from, to) {
-  const span = Math.min(stepEnd, Math.max(1000, to - from));
-  view.from = Math.max(0, Math.min(from, stepEnd - span));
-  view.to = view.from + span;
-  draw();
-}
-
-function zoom(factor, centre = (view.from + view.to) / 2) {
-  show(centre - (centre - view.from) * factor, centre + (view.to - centre) * factor);
-}
-
-const rowAt = (y) => view.rows.find(({ top, height }) => top <= y && y < top + height);
-
-function describeStreams(x, y) {
-  const row = rowAt(y), time = timeAt(x);
-  const under = (items = [], at = time) => [items[indexAt(items, at)]].find((one) => one?.start <= at && at < one.start + one.length);
-  const turn = row && under(row.lane.turns);
-  if (row?.stream) {
-    const one = under(row.lane.streams.get(row.stream)) || (turn && under(turn.pattern.streams.get(row.stream), time - turn.start));
-    const subjects = one?.subject.split("\n");
-    return one && [one.name, ...subjects.slice(0, 4), subjects[4] && `and ${subjects.length - 4} more`, one.bytes && bytesText(one.bytes), timeText(one.length)];
-  }
-  return turn && [row.lane.name, turn.pattern.name, isNumbered(turn.pattern) && `micro-batch ${turn.microBatch}, chunk ${turn.pattern.chunk}`, timeText(turn.length)];
-}
-
-function describeMemory(x) {
-  const at = view.pixels[Math.floor(x - LEFT)];
-  const line = (part) => sizeOf(at.turn, at.level, part) && `${partText(part)} ${bytesText(sizeOf(at.turn, at.level, part))}`;
-  return at && [`${bytesText(at.size)} at ${timeText(timeAt(x))}`, ...PARTS.map(line).reverse()];
-}
-
-for (const [canvas, describe] of [[byId("streams"), describeStreams], [byId("bytes"), describeMemory]]) {
-  const tip = byId("tip");
-  canvas.onpointerdown = ({ offsetX, pointerId }) => {
-    canvas.setPointerCapture(pointerId);
-    view.drag = { from: offsetX, to: offsetX };
-  };
-  canvas.onpointermove = ({ offsetX, offsetY, clientX, clientY }) => {
-    const lines = !view.drag && offsetX >= LEFT && describe(offsetX, offsetY);
-    tip.hidden = !lines;
-    if (lines) {
-      tip.textContent = lines.filter(Boolean).join("\n");
-      tip.style.left = `${Math.max(0, Math.min(clientX + 14, window.innerWidth - tip.offsetWidth - 24))}px`;
-      tip.style.top = `${Math.min(clientY + 14, window.innerHeight - tip.offsetHeight - 8)}px`;
-    } else if (view.drag) {
-      view.drag.to = offsetX;
-      draw();
-    }
-  };
-  canvas.onpointerup = ({ offsetX, offsetY }) => {
-    const from = view.drag?.from ?? offsetX;
-    view.drag = null;
-    if (Math.abs(offsetX - from) > 4) return show(timeAt(Math.min(from, offsetX)), timeAt(Math.max(from, offsetX)));
-    if (canvas.id === "streams") view.lane = rowAt(offsetY)?.lane ?? view.lane;
-    draw();
-  };
-  canvas.onpointercancel = () => (view.drag = null);
-  canvas.onpointerleave = () => (tip.hidden = true);
-  canvas.onwheel = (event) => {
-    const sideways = event.shiftKey ? event.deltaX || event.deltaY : Math.abs(event.deltaX) > Math.abs(event.deltaY) && event.deltaX;
-    if (event.ctrlKey) zoom(1.005 ** event.deltaY, timeAt(event.offsetX));
-    else if (sideways) show(timeAt(LEFT + sideways), timeAt(LEFT + plotWidth() + sideways));
-    else return;
-    event.preventDefault();
-  };
-}
-byId("lane").onchange = ({ target }) => {
-  view.lane = lanes[target.selectedIndex];
-  draw();
-};
-byId("in").onclick = () => zoom(1 / 3);
-byId("out").onclick = () => zoom(3);
-byId("all").onclick = () => show(0, stepEnd);
-window.onresize = window.matchMedia("(prefers-color-scheme: dark)").onchange = draw;
-draw();
