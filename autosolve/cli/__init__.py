@@ -22,17 +22,21 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0; 1 if no plan fits or a check fails; 2 for a user's mistake."""
-    parser = _Parser(prog="autosolve", description="Plans how to shard a PyTorch model over a cluster.")
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+def parser() -> argparse.ArgumentParser:
+    whole = _Parser(prog="autosolve", description="Plans how to shard a PyTorch model over a cluster.")
+    commands = whole.add_subparsers(metavar="COMMAND", required=True)
     for module in COMMANDS:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_flags(command)
         command.set_defaults(run=module.run)
+    return whole
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0; 1 if no plan fits or a check fails; 2 for a user's mistake."""
     try:
-        flags = parser.parse_args(argv)
+        flags = parser().parse_args(argv)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             status = flags.run(flags)
