@@ -11,10 +11,11 @@ from autosolve.diagnosis.runs import Planner, Run, Setup
 from autosolve.diagnosis.throughput import Measured
 from autosolve.errors import InfeasibleError, InputError
 from autosolve.planner.workbench import planning
-from autosolve.space.recipes import OFFLOAD, Recipe, with_degrees
+from autosolve.space.recipes import Recipe, with_degrees
 
 # A measured step is in line if it is within this factor of the expected one. Offload's figures are only estimates.
 TOLERANCE, OFFLOAD_TOLERANCE = 1.25, 1.5
+_NEAREST = {"all-optimizer-nvme": "optimizer-nvme", "all-nvme-parameters": "all-nvme"}  # that a recipe can name
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def setup_of(options: dict[str, Any], batch: int | None, devices: int, deepspeed
         given,
         micro_batch=micro_batch,
         zero=deepspeed.zero if given.zero is None else given.zero,
-        offload=offload if offload in OFFLOAD else "all-nvme",
+        offload=_NEAREST.get(offload, offload),
         recompute="full" if deepspeed.recomputes and given.recompute is None else given.recompute,
     )
     known = {name: value for name in ("precision", "optimizer") if (value := getattr(deepspeed, name))}

@@ -37,6 +37,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
     offloaded = offloaded_of(run.whole, run.outcome)
     return {
         "recipe": run.recipe and asdict(run.recipe),
+        "offload": run.whole.offload.name,
         "batch": run.work.samples,
         **_rates(run, run.outcome.step_time),
         "flops": run.whole.flops,
