@@ -33,7 +33,7 @@ def timeline_of(outcome: Outcome, sites: Sites) -> Timeline:
         for replica, (simulation, ranks) in enumerate(zip(stage.simulations, stage.crew.replicas)):
             worker, basis = Worker(index, replica), simulation.basis
             turns = outcome.roster.turns[worker] if outcome.roster else [Turn(0, own) for own in stage.program.phases]
-            if basis:
+            if basis and turns:
                 if id(basis.program) not in drawers:
                     drawers[id(basis.program)] = _Drawer(stage, basis, len(outcome.stages))
                 drawer = drawers[id(basis.program)]
@@ -44,13 +44,13 @@ def timeline_of(outcome: Outcome, sites: Sites) -> Timeline:
                 patterns = {visit: _measured(visit.phase, own, last) for visit, own in simulation.visits.items()}
             known = {visit: numbers.setdefault(pattern, len(numbers)) for visit, pattern in patterns.items()}
             taken, free = [], 0
-            for turn, visit, held in zip(turns, visits_of(turns), waiting):
+            for turn, visit, held in zip(turns, visits_of(turns) if turns else (), waiting):
                 if turn.phase.chunk < 0 and not patterns[visit].length:
                     continue
                 start = max(free, _ticks(starts.get((worker, turn), 0.0)))
                 taken.append(Occurrence(start, known[visit], turn.micro_batch, held))
                 free = start + patterns[visit].length
-            if (optimizer := _optimizer(simulation, last)).length:
+            if (optimizer := _optimizer(simulation, last)).length or not taken:
                 taken.append(Occurrence(max(free, _ticks(stepping)), numbers.setdefault(optimizer, len(numbers)), 0, 0))
             site, name = sites.of(ranks, stage.crew.mesh), _name(outcome, worker)
             name = f"{name}{', ' * bool(name)}rank{'s' * (len(ranks) > 1)} {ranks_text(ranks)}"

@@ -5,6 +5,7 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
+from torch import nn
 
 import autosolve
 from costmodels.units import format_seconds
@@ -64,6 +65,11 @@ def test_names_stay_text_and_nothing_is_fetched(tmp_path):
     assert "<i> " in page.texts["modules"] and "<" not in page.texts["data"][0]
     assert all(own.get("href", "#")[0] == "#" and "src" not in own for _, own in page.tags)
     assert not re.search(r"https?:|url\(|@import", (tmp_path / "plan.html").read_text(encoding="utf-8"))
+
+
+def test_a_model_that_computes_nothing_has_a_page(tmp_path):
+    plan = reloaded(autosolve.plan(nn.Identity(), (3,), cluster="1xH100"), tmp_path)
+    assert "0 s" in page_of(plan, tmp_path).texts["summary"]
 
 
 def test_a_bad_path_is_refused_before_any_solving(tmp_path):
