@@ -130,7 +130,8 @@ class Planner:
 
     def run(self, setup: Setup, insist: bool = True) -> Run:
         """Without `insist`, what is far too large is refused before any program is made, and without its figures."""
-        options = settle(**{"gap": GAP} | setup.options)
+        given: dict[str, Any] = {"gap": GAP, **setup.options}
+        options = settle(**given)
         options = replace(options, offload=setup.offload or options.offload)
         if setup.is_deepspeed and options.optimizer and options.offload != "none":
             options = replace(options, optimizer=options.optimizer.fused())

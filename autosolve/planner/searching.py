@@ -44,7 +44,7 @@ class Search(Prospector):
         self.is_small = whole.costs.cluster.size <= SMALL
         self.stager.deadline -= (not self.is_small) * CLOSE_LOOK * whole.options.time_limit
         self.found: list[Outcome] = []
-        self._solved, self._left_out = 0, list[Prospect]()
+        self._listed, self._solved, self._left_out = 0, 0, list[Prospect]()
 
     def run(self) -> list[Outcome]:
         """The fastest first."""
@@ -57,7 +57,7 @@ class Search(Prospector):
         best = min(outcome.step_time for outcome in self.found)
         if undecided := [prospect.least for prospect in self._left_out if prospect.least < best]:
             self.notes.append(
-                f"The search solved the {self._solved} likeliest of {len(prospects)} arrangements. Bounds do not rule "
+                f"The search solved the {self._solved} likeliest of {self._listed} arrangements. Bounds do not rule "
                 f"out {len(undecided)} of the others, and none of them can take under {format_seconds(min(undecided))}."
             )
         return sorted(self.found, key=lambda outcome: outcome.step_time)[:MAX_PLANS]
@@ -84,9 +84,8 @@ class Search(Prospector):
             self._try_offload(kinds)
         if not self.found and self.wanted.zero in (None, 3):
             # First as DeepSpeed runs it.
-            plain = replace(
-                self.wanted, zero=3, **{name: getattr(self.wanted, name) or 1 for name in ("tp", "cp", "pp")}
-            )
+            asked = self.wanted
+            plain = replace(asked, zero=3, tp=asked.tp or 1, cp=asked.cp or 1, pp=asked.pp or 1)
             for wanted in (plain, self.wanted):
                 self.arranger = Arranger(
                     costs.cluster, self.stager.batch, self.arranger.layers, wanted, self.arranger.axes
