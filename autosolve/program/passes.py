@@ -159,14 +159,18 @@ class _Scheduler:
             settle(-1)
 
         read: set[int] = set()  # by the transfers so far
+        before = sum(item.seconds for item in items if isinstance(item, Instruction))  # for weights, of what is to come
         for item in items:
             if isinstance(item, Keep) and item.outputs[0] in read:
                 drain()  # a resident weight cannot go on its way before it is there
+            if mirrored and isinstance(item, Exchange) and free_at.get(item.axes, 0.0) > clock + SLACK * before:
+                settle(-1)  # gathers that would still be on their way would hold this collective up
             if not (isinstance(item, Transfer) and item.exchanges[0].purpose == purpose):
                 allowed = self.allowances.get(item, allowed)
                 settle(allowed)
                 result.append(item)
-                clock += item.seconds if isinstance(item, Instruction) else 0.0
+                seconds = item.seconds if isinstance(item, Instruction) else 0.0
+                clock, before = clock + seconds, before - seconds
                 continue
             held += _footprint(item)
             read.update(item.local[0][0].inputs if item.local[0] else [item.exchanges[0].pieces[0].input])
