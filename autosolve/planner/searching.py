@@ -49,6 +49,7 @@ class Search(Prospector):
     def run(self) -> list[Outcome]:
         """The fastest first."""
         prospects = self.prospects((self.wanted.offload or "none",))
+        self._listed = len(prospects)
         if self.wanted.offload is None:
             self._with_offload_if_need_be(prospects)
         else:
@@ -119,7 +120,9 @@ class Search(Prospector):
                 self.stager.deadline, time.monotonic() + OVERTIME * self.whole.options.time_limit
             )
         if time.monotonic() < self.stager.deadline and self.arranger.all(kinds):
-            promising = [prospect for prospect in self.prospects(kinds) if prospect.likely < best]
+            prospects = self.prospects(kinds)
+            self._listed += len(prospects)
+            promising = [prospect for prospect in prospects if prospect.likely < best]
             self.notes[:] = dict.fromkeys(self.notes)
             if promising := promising[: FEW_PLANS if self.found else None]:
                 self._try_exact_first(promising)
