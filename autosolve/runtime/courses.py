@@ -47,7 +47,7 @@ class Lap:
         pipeline, self.size, self.post = post.pipeline, size, post
         with together("making the program"):
             self.micro = micro_batch(outline, size)
-            segments = Segments(refine(self.micro.dataflow, pipeline.precision))
+            segments = Segments(refine(self.micro.dataflow, pipeline.precision), pipeline.cuts)
             self.division = Division(segments, segments.starts_of(pipeline.cuts), len(pipeline.stages))
             adaptation = self._adapt(post.worker.stage, router) if post.worker and router else None
             own = adaptation.choose() if adaptation and post.leads else None
@@ -114,7 +114,8 @@ class Course:
             raise no_loss()
         pins = Ends(ANY_AXES, pipeline.parameter_pins, modules=first.module_pins)
         self.outline = outline_for_stages(graph, pins)
-        batch = batch_size(self.outline)
+        if not (batch := batch_size(self.outline)):
+            raise InputError("The batch is empty, so there is no micro-batch to run. Skip this step.")
         sizes = [min(pipeline.micro_batch, batch - start) for start in range(0, batch, pipeline.micro_batch)]
         self.laps = {size: Lap(self.outline, size, post, router) for size in dict.fromkeys(sizes)}
         if statistics := [module for lap in self.laps.values() for module in lap.micro.statistics]:
@@ -123,7 +124,8 @@ class Course:
         shares = [stage.shares for stage in pipeline.stages]
         roster = Roster(shares, pipeline.interleave, len(sizes), bool(graph.gradients))
         turns = roster.turns.get(post.worker, []) if post.worker else []
-        self.in_flight = in_flight(turns)
+        # For how many turns a sent tensor is kept. Unlike replicas drift from the common order, and need more.
+        self.patience = in_flight(turns) + 1 if max(map(len, shares)) > 1 else 2
         self.events = self._events(roster, turns, [self.laps[size] for size in sizes])
         self.last_phases = {one.turn.micro_batch: one.turn.phase for one in self.events if isinstance(one, Work)}
         self.updates: Mapping[Source, Operation] = {

@@ -92,7 +92,7 @@ class StagedStep:
         if phase == self.course.last_phases[micro_batch]:
             del self._files[micro_batch]
         # The receiver has posted for these long since, unless it is far behind.
-        self._await_sends(self.course.in_flight + 1)
+        self._await_sends(self.course.patience)
         self._leaving.append([])
 
     def _entering(self, entry: Operation, work: Work) -> Tensor:

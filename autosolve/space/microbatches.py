@@ -26,6 +26,14 @@ from autosolve.space.strategies import Cut, Splitting
 
 aten = torch.ops.aten
 
+# Arguments in which an operator is linear but for a constant, so that the mean of its results is that of their means.
+_AFFINE = {
+    **dict.fromkeys((aten.add, aten.sub, aten.rsub, aten.where), ("self", "other")),
+    **dict.fromkeys((aten.mul, aten._conj_physical), ("self",)),
+    aten.lerp: ("self", "end"),
+    aten.masked_fill: ("self", "value"),
+}
+
 
 class Across(enum.Enum):
     """How a value of the whole batch follows from those of the micro-batches."""
@@ -71,6 +79,18 @@ def statistics_warning(modules: Sequence[str]) -> str:
         f'Batch statistics (in "{names[0] or "the model"}"{more}) are those of each micro-batch, so the result differs '
         "from the whole batch's. Plan without micro-batches to keep it."
     )
+
+
+def _keeps_means(operation: Operation, slots: set[int]) -> bool:
+    """Whether the operands in `slots` may be those of each micro-batch, and the results be averaged instead."""
+    call = operation.call
+    assert call is not None
+    affine = [call.arguments.get(name) for name in _AFFINE.get(getattr(call.target, "overloadpacket", None), ())]
+    if all(Slot(slot) in affine for slot in slots):
+        return True
+    # Derivatives are linear in their gradients, whatever their rules say. A user's own backward may clip or normalise.
+    is_pointwise = torch.Tag.pointwise in getattr(call.target, "tags", ())
+    return operation.backward and (not is_pointwise or "backward" in str(call.target))
 
 
 def _batch_splits(anatomy: Anatomy | None) -> list[Split]:
@@ -179,10 +199,14 @@ class _Cutter:
         return splits[0] if splits else None
 
     def _mixes(self, operation: Operation) -> InputError:
+        cause = f'{operation.name} in "{operation.scope.path or "the model"}" needs all samples at once'
+        if operation.is_parameter:
+            cause = f'The parameter "{operation.label}" has an entry for each sample'
+        elif operation.source:
+            cause = f'The model groups or pairs the samples of "{operation.label}"'
         return InputError(
-            f'{operation.name} in "{operation.scope.path or "the model"}" needs all samples at once, so the batch '
-            f"cannot be cut into micro-batches. Samples must lie along the first dimension of the inputs, and not "
-            f"depend on each other. Leave micro_batch and pp out."
+            f"{cause}, so the batch cannot be cut into micro-batches. Samples must lie along the first dimension of "
+            "the inputs, and not depend on each other. Leave micro_batch and pp out."
         )
 
     def _add(self, operation: Operation, specs: Sequence[TensorSpec | None], across: Sequence[Across]) -> Operation:
@@ -264,9 +288,8 @@ class _Cutter:
         else:
             sums = next((set(group) for group in rule.linear if varying and varying <= set(group)), set())
             rest = Across.SUM if sums else Across.MEAN if varying else Across.SAME
-        is_shift = len(operands) == 1 and getattr(smaller.call.target, "overloadpacket", 0) in (aten.add, aten.sub)
-        is_estimate = (varying - sums and not is_shift) or (smaller.is_cut and rest is Across.MEAN and not all(joined))
-        if is_estimate and not operation.backward:  # backward is linear in its gradients, whatever its rules say
+        is_estimate = not _keeps_means(operation, varying - sums)
+        if is_estimate or (smaller.is_cut and rest is Across.MEAN and not all(joined) and not operation.backward):
             self.result.statistics.append(operation.scope.path)
         operands = [
             (self._as_sum if slot in sums else self._as_mean)(value, operation, slot)

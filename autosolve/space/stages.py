@@ -6,7 +6,7 @@ depends on no parameter, such as masks and positions, is made again by each stag
 
 import bisect
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -29,7 +29,9 @@ class Segment:
 
 
 class Segments:
-    def __init__(self, dataflow: Dataflow) -> None:
+    """`cuts` names segments of another graph of the model, whose blocks may have been larger or smaller."""
+
+    def __init__(self, dataflow: Dataflow, cuts: Sequence[str] = ()) -> None:
         self.dataflow = dataflow
         self.uses: dict[Value, list[Operation]] = defaultdict(list)
         self.everywhere: set[Operation] = set()  # sources, and what follows from no parameter and no random draw
@@ -41,14 +43,17 @@ class Segments:
             if not operation.backward and (operation.kind == "source" or is_fixed):
                 self.everywhere.add(operation)
         self.index: dict[Operation, int] = {}
-        self.all = [Segment("", None, [])]
-        self._cut_forward()
+        self._cut_forward(set())
+        if missing := set(cuts) - {segment.name for segment in self.all}:
+            self._cut_forward(missing)
         self._follow_backward()
         for operation, index in self.index.items():
             self.all[index].operations.append(operation)
 
-    def _cut_forward(self) -> None:
+    def _cut_forward(self, missing: set[str]) -> None:
+        self.all = [Segment("", None, [])]
         names, last = block_names(self.dataflow.blocks), None
+        around = _calls_around(self.dataflow) if missing else {}
         seen: set[Hashable] = set()
         for operation in self.dataflow.operations:
             if operation.backward or operation in self.everywhere:
@@ -56,9 +61,11 @@ class Segments:
             matrices = [v.producer.label for v, _ in operation.operands if v.producer.is_parameter and v.spec.shape[1:]]
             # A module stays in one piece, except the model's own forward, which may hold all of its layers.
             unit = operation.block or (matrices and (operation.scope if operation.scope.parent else operation))
-            if unit and unit not in seen:
+            asked = next((name for name in (*around.get(operation.scope, ()), *matrices) if name in missing), "")
+            if asked or (unit and unit not in seen):
                 seen.add(unit)
-                name = names[operation.block] if operation.block else matrices[0]
+                missing.discard(asked)
+                name = asked or (names[operation.block] if operation.block else matrices[0])
                 name += " again" * sum(segment.name.split(" again")[0] == name for segment in self.all)
                 if last is None:
                     self.all.pop()
@@ -105,6 +112,21 @@ class Segments:
                     "order. Call the model as it was planned, or plan for this call."
                 )
         return starts
+
+
+def _calls_around(dataflow: Dataflow) -> dict[Scope, tuple[str, ...]]:
+    """For each call of a module, its name and those of the calls around it, as blocks are named."""
+    around: dict[Scope, tuple[str, ...]] = {}
+    calls: Counter[str] = Counter()
+
+    def of(scope: Scope) -> tuple[str, ...]:
+        if scope not in around:
+            calls[scope.path] += 1
+            name = scope.path if calls[scope.path] == 1 else f"{scope.path}#{calls[scope.path]}"
+            around[scope] = (*(of(scope.parent) if scope.parent else ()), name)
+        return around[scope]
+
+    return {operation.scope: of(operation.scope) for operation in dataflow.operations if operation.call}
 
 
 class Message(NamedTuple):
