@@ -42,9 +42,9 @@ def _parse_placement(glob: str, placement: Any) -> int | str | None:
         return None
     if type(placement) is Shard:
         return placement.dim
-    if re.fullmatch(r"S-?\d+", text):
+    if re.fullmatch(r"S-?[0-9]{1,9}", text):
         return int(text[1:])
-    raise InputError(f'The pin "{glob}" holds {placement!r}, which cannot be pinned. {_HOW}')
+    raise InputError(f'The pin "{glob}" holds {placement!r:.60}, which cannot be pinned. {_HOW}')
 
 
 def pin_text(pin: Pin) -> list[str]:
