@@ -1,4 +1,4 @@
-"""Measures the even and the uneven plan on 2 gloo ranks, of which one shares its core with busy processes. Linux only."""
+"""Measures even and uneven plans on 2 gloo ranks, of which one shares its core with busy processes. Linux only."""
 
 import argparse
 import multiprocessing

@@ -12,7 +12,7 @@ import numpy as np
 
 from autosolve.planner.options import Options
 from autosolve.planner.sites import Crew, Site
-from autosolve.solver.problem import Floats
+from autosolve.solver.problem import Floats, Ints
 from autosolve.space.choices import anatomies_of
 from autosolve.space.dataflow import Value
 from autosolve.space.offload import Offload, Shard
@@ -119,12 +119,12 @@ class Estimator:
             fetching, sum(offload.step_seconds(costs, optimizer, shard)), offload.held(optimizer, shard)[0]
         )
 
-    def likely(self, crew: Crew, site: Site, duty: Duty, starts: Floats, ends: Floats, laps: int = 1) -> Floats:
+    def likely(self, crew: Crew, site: Site, duty: Duty, starts: Ints, ends: Ints, laps: int = 1) -> Floats:
         """Seconds a pass for the segments from each start to each end, if the stage holds `laps` such stretches."""
 
         def total(values: Floats) -> Floats:
             sums = np.concatenate(([0.0], np.cumsum(values)))
-            return laps * (sums[ends] - sums[starts])  # type: ignore[index]
+            return laps * (sums[ends] - sums[starts])
 
         sizes, mesh, recipe = Sizes(*map(total, self.sizes)), crew.mesh, crew.recipe
         devices, share, costs = math.prod(mesh), duty.micro_batch / self.batch, site.costs

@@ -154,7 +154,7 @@ def _shardings(texts: Mapping[str, list[str]], shapes: Mapping[str, tuple[int, .
 def _blueprint(program: dict[str, Any], stages: list[Stage], shapes: Mapping[str, tuple[int, ...]]) -> Any:
     cluster, precision = Cluster.from_dict(program["cluster"]), program["precision"]
     dtypes = [precision[name] and dtype_named(precision[name]) for name in ("compute", "reduce", "output")]
-    laid = []
+    laid: list[StageBlueprint] = []
     for stage, own in zip(stages, _of(list, program["stages"]), strict=True):
         if unknown := set(own["recomputed"].values()).difference(MODES):
             raise ValueError(f"{unknown.pop()!r} is no way to recompute")
@@ -202,6 +202,8 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
     shapes = {name: _row(int, shape) for name, shape in details["parameters"].items()}
     shardings = _shardings(document["placements"], shapes)
     tied = _mapping(str, details["tied"])
+    if not _of(_NUMBER, details["peak_flops"]):
+        raise ValueError("its devices have a peak rate of 0")
     if lacking := ({*shapes, *tied} - shardings.keys()) | (set(tied.values()) - shapes.keys()):
         raise KeyError(min(lacking))
     stages = [

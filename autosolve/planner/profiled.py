@@ -13,7 +13,7 @@ from autosolve.planner.sites import Arrangement, Crew, Site
 from autosolve.program.instructions import Start
 from autosolve.program.schedules import Turn
 from autosolve.program.simulation import Simulation, visits_of
-from autosolve.solver.problem import Floats
+from autosolve.solver.problem import Floats, Ints
 from autosolve.space.dataflow import Phase
 from autosolve.space.stages import Division, Segments
 from costmodels.profiles import Profile, Profiles
@@ -58,9 +58,9 @@ class ProfiledEstimator(Estimator):
     def pace(self, crew: Crew, site: Site, micro_batch: int) -> float:
         return float(self.least(crew, site, micro_batch).sum())
 
-    def likely(self, crew: Crew, site: Site, duty: Duty, starts: Floats, ends: Floats, laps: int = 1) -> Floats:
+    def likely(self, crew: Crew, site: Site, duty: Duty, starts: Ints, ends: Ints, laps: int = 1) -> Floats:
         seconds, memory = (
-            sums[ends] - sums[starts]  # type: ignore[index]
+            sums[ends] - sums[starts]
             for figure in ("seconds", "memory")
             for sums in [np.concatenate(([0.0], self._of(crew, site, duty.micro_batch, figure).cumsum()))]
         )

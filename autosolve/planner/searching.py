@@ -182,7 +182,7 @@ class Search(Prospector):
             options = stager.sites.options_for(crew, site, arrangement.offload, 3 * stager.seconds_a_stage)
             fitter = Fitter(self.whole.on(replace(options, pins=self.whole.options.pins)))
             result = stager.fit(fitter, insist)
-            return result and replace(Outcome.of(result), arrangement=arrangement)
+            return replace(Outcome.of(result), arrangement=arrangement) if result else None
         every = list(itertools.islice(stager.every_cut(arrangement), FEW_CUTS + 1))
         if insist or not self.is_small or len(every) > FEW_CUTS:
             return stager.best(arrangement, insist)

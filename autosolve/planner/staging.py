@@ -25,7 +25,7 @@ from autosolve.program.blueprint import Adaptation
 from autosolve.program.pipelines import Roster, Worker, outline_for_stages
 from autosolve.program.schedules import Turn, in_flight
 from autosolve.program.simulation import simulate_program
-from autosolve.solver.problem import Floats
+from autosolve.solver.problem import Floats, Ints
 from autosolve.space.analysis import refine
 from autosolve.space.dataflow import Dataflow, Passes, Phase
 from autosolve.space.microbatches import MicroBatch, batch_size, micro_batch
@@ -74,7 +74,7 @@ class Stager:
         seconds = [self.estimator.pace(crew, site, arrangement.micro_batch) for site in sites]
         return _shares(seconds, self.count(arrangement))
 
-    def likely(self, arrangement: Arrangement, stage: int, starts: Floats, ends: Floats) -> Floats:
+    def likely(self, arrangement: Arrangement, stage: int, starts: Ints, ends: Ints) -> Floats:
         """The stage's seconds for each micro-batch of the step, by whichever replica takes longest."""
         crews, count, laps = arrangement.crews, self.count(arrangement), arrangement.interleave
         crew, later = crews[stage], len(crews) - stage
@@ -218,7 +218,7 @@ class Stager:
         fitter = Fitter(self.whole.part(options, Part(dataflow, passes, fullest, site.router, site.choosers)))
         result = self.fit(fitter, insist)
         self._solved[key].append((waiting, result))
-        return result and self._priced(SolvedStage(crew, dataflow, result), sites, turns, insist)
+        return self._priced(SolvedStage(crew, dataflow, result), sites, turns, insist) if result else None
 
     def fit(self, fitter: Fitter, insist: bool) -> Result | None:
         return fitter.best() if insist else fitter.glance() if self.glancing else fitter.search()

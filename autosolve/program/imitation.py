@@ -167,5 +167,6 @@ def _reads(item: Item) -> Iterator[int]:
     elif isinstance(item, Exchange):
         yield from (piece.input for piece in item.pieces)
     elif isinstance(item, Transfer):
-        for part in (*item.exchanges, *(one for own in item.local for one in own)):
+        parts: list[Item] = [*item.exchanges, *(one for own in item.local for one in own)]
+        for part in parts:
             yield from _reads(part)

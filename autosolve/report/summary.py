@@ -130,8 +130,8 @@ def stage_rows(plan: Facts) -> list[list[str]]:
     devices = [name for name, count in details.devices for _ in range(count)]
     rows = []
     for index, (stage, layers) in enumerate(zip(plan.stages, details.layers)):
-        figures = zip(stage.ranks, stage.samples, stage.busy_time, stage.peak_memory)
-        for (device, samples, busy, memory), run in itertools.groupby(figures, lambda own: (devices[own[0]], *own[1:])):
+        figures = zip(map(devices.__getitem__, stage.ranks), stage.samples, stage.busy_time, stage.peak_memory)
+        for (device, samples, busy, memory), run in itertools.groupby(zip(stage.ranks, figures), lambda own: own[1]):
             where = [str(index), ranks_text(rank for rank, *_ in run), device, "x".join(map(str, stage.mesh.values()))]
             short = textwrap.shorten(layers, MAX_LAYERS_TEXT, placeholder=" ...")
             rows.append([*where, str(samples), format_seconds(busy), format_bytes(memory), short])

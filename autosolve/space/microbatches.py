@@ -27,7 +27,7 @@ from autosolve.space.strategies import Cut, Splitting
 aten = torch.ops.aten
 
 # Arguments in which an operator is linear but for a constant, so that the mean of its results is that of their means.
-_AFFINE = {
+_AFFINE: dict[object, tuple[str, ...]] = {
     **dict.fromkeys((aten.add, aten.sub, aten.rsub, aten.where), ("self", "other")),
     **dict.fromkeys((aten.mul, aten._conj_physical), ("self",)),
     aten.lerp: ("self", "end"),
@@ -218,7 +218,7 @@ class _Cutter:
     def _copy(self, original: Operation, operands: list[Value], across: Sequence[Across]) -> Operation:
         copy = replace(original, operands=list(map(Operand, operands)))
         copy.leader = original.leader and self.copies[original.leader]
-        self.copies[original] = self._add(copy, [value and self._spec(value) for value in original.results], across)
+        self.copies[original] = self._add(copy, [self._spec(own) if own else None for own in original.results], across)
         self.values.update((old, new) for old, new in zip(original.results, copy.results) if old and new)
         return copy
 

@@ -60,7 +60,8 @@ class Segments:
                 continue
             matrices = [v.producer.label for v, _ in operation.operands if v.producer.is_parameter and v.spec.shape[1:]]
             # A module stays in one piece, except the model's own forward, which may hold all of its layers.
-            unit = operation.block or (matrices and (operation.scope if operation.scope.parent else operation))
+            layer = operation.scope if operation.scope.parent else operation
+            unit = operation.block or (layer if matrices else None)
             asked = next((name for name in (*around.get(operation.scope, ()), *matrices) if name in missing), "")
             if asked or (unit and unit not in seen):
                 seen.add(unit)

@@ -82,6 +82,8 @@ def test_another_model_or_world_is_refused_with_the_difference(ranks):
         (lambda d: json.dumps(d | {"version": 2}), "version 2"),
         (lambda d: json.dumps({key: d[key] for key in d if key != "program"}), "'program' is missing"),
         (lambda d: json.dumps(d | {"step_time": "soon"}), "'soon'"),
+        (lambda d: json.dumps(d | {"details": d["details"] | {"peak_flops": 0}}), "rate of 0"),
+        (lambda d: json.dumps(d | {"placements": d["placements"] | {"x": ["S" + "9" * 5000]}}), "cannot be pinned"),
         (lambda d: json.dumps(d | {"mesh": {"tp": 4}}), "cluster of 2"),
         (lambda d: json.dumps(d | {"placements": d["placements"] | {"up.bias": ["S1"]}}), "up.bias"),
     ],

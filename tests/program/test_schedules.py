@@ -7,7 +7,6 @@ from autosolve.program.schedules import Turn, dealt, in_flight
 from autosolve.program.simulation import Simulation, Visit
 from autosolve.space.dataflow import Phase
 
-
 FLAGS = list(itertools.product((False, True), repeat=3))
 
 

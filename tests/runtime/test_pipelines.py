@@ -251,7 +251,7 @@ def _resume(folder):
     flat = StateDictOptions(flatten_optimizer_state_dict=True)
 
     def start(recipe):
-        model, plain, args, kwargs = parallel_and_plain(skipping, recipe=recipe)
+        model, _, args, _ = parallel_and_plain(skipping, recipe=recipe)
         model.unused.requires_grad_(False)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         return model, torch.optim.AdamW(trained, lr=0.1), args
