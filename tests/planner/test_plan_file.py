@@ -1,3 +1,4 @@
+import copy
 import json
 from pathlib import Path
 
@@ -9,8 +10,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 import autosolve
 from tests.parity import assert_same_step
 from tests.rules.checker import values
+from tests.runtime.test_pipelines import assert_same_step as assert_same_staged_step
+from tests.runtime.test_pipelines import skipping
 
 VERSION_1 = Path(__file__).with_name("plan-v1.json")
+STAGED_VERSION_1 = VERSION_1.with_name("plan-v1-staged.json")
 INPUTS = (values(6, 4).detach(),)
 
 
@@ -28,8 +32,13 @@ def planned():
     return autosolve.plan(Mlp(), INPUTS, cluster="2xH100", recipe=autosolve.Recipe(tp=2), pins={"up": [Shard(1)]})
 
 
-def test_a_saved_plan_reads_back_whole(tmp_path):
-    plan = planned()
+def staged():
+    return autosolve.plan(*skipping(), cluster="4xA100", recipe=autosolve.Recipe(pp=2, micro_batch=1, interleave=2))
+
+
+@pytest.mark.parametrize("make", [planned, staged])
+def test_a_saved_plan_reads_back_whole(tmp_path, make):
+    plan = make()
     plan.save(tmp_path / "plan.json")
     loaded = autosolve.Plan.load(tmp_path / "plan.json")
     assert (loaded, str(loaded), loaded.timings, loaded._blueprint) == (plan, str(plan), plan.timings, plan._blueprint)
@@ -92,3 +101,16 @@ def test_a_damaged_file_is_refused_with_the_cause(tmp_path, damage, message):
     (tmp_path / "plan.json").write_text(damage(json.loads(VERSION_1.read_text())))
     with pytest.raises(autosolve.InputError, match=rf"plan\.json.*{message}"):
         autosolve.Plan.load(tmp_path / "plan.json")
+
+
+def _apply_staged_version_1():
+    plan = autosolve.Plan.load(STAGED_VERSION_1)
+    assert (plan.mesh, plan.recipe.interleave) == ({"pp": 2, "dp": 2}, 2) and "interleaved" in str(plan)
+    torch.manual_seed(0)
+    model, args, kwargs = skipping()
+    plain = copy.deepcopy(model)
+    assert_same_staged_step(plan.apply(model), plain, args, kwargs)
+
+
+def test_a_pipeline_of_version_1_trains(ranks):
+    ranks(4).run(_apply_staged_version_1)
