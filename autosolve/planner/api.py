@@ -111,6 +111,8 @@ def ranked_plans(model: nn.Module, args: Any, kwargs: Any, profiles: Profiles | 
     wanted = Recipe() if recipe is None else check_recipe(recipe)
     if given.get("pins") and mesh is None:
         raise InputError("A pin gives a placement for each axis, but search tries many meshes. Give mesh too.")
+    if mesh is not None and (wanted.pp or 1) > 1:
+        raise InputError("In a search, mesh fixes one mesh without stages. For a pipeline, give the recipe's degrees.")
     if profiles:
         if wanted.zero or wanted.recompute not in (None, "none") or wanted.offload not in (None, "none"):
             raise InputError("Profiles are measured without ZeRO, recomputation and offload. Leave those out.")

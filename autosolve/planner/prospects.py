@@ -9,7 +9,7 @@ import numpy as np
 from autosolve.errors import InputError
 from autosolve.planner import cuts
 from autosolve.planner.arrangements import Arranger
-from autosolve.planner.sites import Arrangement
+from autosolve.planner.sites import Arrangement, Crew
 from autosolve.planner.staging import Stager
 from autosolve.program.pipelines import loss_of
 from autosolve.space.recipes import Recipe
@@ -128,4 +128,13 @@ class Prospector:
             passed = stager.estimator.sizes.passed.max() / count / len(crews[0].replicas[0])
             seconds += laps * stager.sites.send(crews[0].ranks[0], crews[1].ranks[0], passed)
         likely = count * seconds.max() + np.sort(seconds)[:-1].sum() / laps
-        return Prospect(float(likely), float(bound), arrangement)
+        trained = np.add.reduceat(stager.estimator.sizes.trained, bounds[:-1]).reshape(laps, -1).sum(axis=0)
+        return Prospect(float(likely + max(map(self._joining, crews, trained))), float(bound), arrangement)
+
+    def _joining(self, crew: Crew, trained: float) -> float:
+        """The seconds in which a stage's replicas add up their gradients."""
+        size = math.prod(crew.mesh)
+        if len(crew.ranks) == size:
+            return 0.0
+        costs = self.stager.sites.of(crew.ranks, (len(crew.ranks) // size, size)).costs
+        return costs.collective("all_reduce", (0,), trained / size)

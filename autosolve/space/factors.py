@@ -53,8 +53,11 @@ def _unify(left: list[_Factor], right: list[_Factor]) -> None:
             large.parts = _Factor(small.size), _Factor(large.size // small.size)
 
 
-def infer_factors(operations: list[Operation]) -> None:
-    """Sets each value's `anatomy`. Values of one group get the same."""
+def infer_factors(operations: list[Operation], batch: int | None = None) -> None:
+    """Sets each value's `anatomy`. Values of one group get the same.
+
+    Unless given, the batch is the first dimension of the first tensor argument.
+    """
     dimensions: dict[tuple[Hashable, int], list[_Factor]] = {}
 
     def of(value: Value) -> list[_Factor]:
@@ -90,12 +93,15 @@ def infer_factors(operations: list[Operation]) -> None:
         # A model's width may also be its one head's, and is then worth splitting all the same.
         if operation.is_parameter and len(own) == 2:
             _assign([factor for factor in own if len(factor.leaves()) == 1], "")
-    inputs = [(op.source.dtype, own) for op, own in sources if op.source and op.source.kind == "input" and own]
-    batched = [(dtype, own) for dtype, own in inputs if own[0].size == inputs[0][1][0].size]
+    inputs = [(op.source, own) for op, own in sources if op.source and op.source.kind == "input" and own]
+    inputs.sort(key=lambda entry: entry[0].node)  # as they are passed, and not as they are used
+    batched = [(source.dtype, own) for source, own in inputs if own[0].size == (batch or inputs[0][1][0].size)]
     # Tokens are [batch, sequence], and their embeddings have one more dimension.
     sequences += [own[1] for dtype, own in batched if len(own) == 2 + dtype.is_floating_point]
-    for role, factors in (("sequence", sequences), ("batch", [own[0] for _, own in batched])):
-        _assign([leaf for factor in factors for leaf in factor.leaves() if leaf.role != "inner"], role)
+    _assign([leaf for factor in sequences for leaf in factor.leaves() if leaf.role != "inner"], "sequence")
+    # A mask or a list of positions may be as long as the batch by chance.
+    firsts = [leaf for _, own in batched for leaf in own[0].leaves() if leaf.role != "inner"]
+    _assign([leaf for leaf in firsts if leaf.role != "sequence"] or firsts, "batch")
 
     anatomies = {key: _anatomy(own) for key, own in dimensions.items()}
     for operation in operations:

@@ -136,7 +136,7 @@ class _Cutter:
                 self._source(operation)
             elif operation not in early:
                 (self._call if operation.call else self._end)(operation)
-        infer_factors(self.operations)
+        infer_factors(self.operations, self.size)
         return self.result
 
     def _splits(self, anatomy: Anatomy | None) -> list[Split]:

@@ -67,6 +67,23 @@ def test_an_input_whose_samples_are_paired_is_named():
         autosolve.plan(*example, cluster="1xH100", recipe=Recipe(micro_batch=2))
 
 
+class Positioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.layer = nn.Embedding(6, 4), nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True)
+
+    def forward(self, x, positions, mask):
+        return self.layer(self.table(positions) + x, mask).square().mean()
+
+
+@pytest.mark.parametrize(("length", "leading"), [(4, ()), (6, ()), (6, (1,))])
+def test_inputs_that_all_samples_share_are_not_taken_for_the_batch(length, leading):
+    positions, mask = torch.arange(length).view(*leading, length), torch.ones(length, length).triu(1).bool()
+    args = torch.randn(4, length, 4), positions, mask
+    plan = autosolve.plan(Positioned(), args, cluster="2xH100", recipe=Recipe(micro_batch=1), gap=0.2)
+    assert plan.stages[0].samples == (2, 2)
+
+
 class Nested(nn.Module):
     """Its layers are the repeated blocks while they are alike, and else their halves are."""
 
