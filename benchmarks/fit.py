@@ -29,7 +29,6 @@ STEP_CONSTANTS = {
     "early_attention_efficiency": 0.5,
     "eager_network_efficiency": 0.7,
     "eager_latency": 2e-5,
-    "eager_collective_latency": 2e-5,
 }
 
 

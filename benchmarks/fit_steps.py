@@ -30,7 +30,7 @@ from costmodels.roofline import overlapped
 
 PULL = 0.1
 # Only the A100 has rows that the host limits, and networks that show. Later devices take these from it.
-SHARED = ("eager_latency", "eager_collective_latency", "eager_network_efficiency")
+SHARED = ("eager_latency", "eager_network_efficiency")
 
 
 class Work(NamedTuple):
@@ -40,12 +40,12 @@ class Work(NamedTuple):
     products: Counter[Kernel]
     network: float  # seconds that nothing hides, as timed alone
     rest: float
-    launches: tuple[int, int]
+    launches: int
 
     def seconds(self, costs: CostModel) -> float:
         products = sum(count * costs.kernel(kernel) for kernel, count in self.products.items())
         device = self.rest + products + self.network / costs.eager_network_efficiency
-        return self.times * float(overlapped(device, costs.eager_seconds(*self.launches)))
+        return self.times * float(overlapped(device, costs.eager_seconds(self.launches)))
 
 
 class Tally(NamedTuple):

@@ -133,7 +133,6 @@ class Device:
     sustained_efficiency: float = _key(parse_share, 1.0)
     early_attention_efficiency: float = _key(parse_share, 1.0)
     eager_latency: float = _key(_latency, 0.0)
-    eager_collective_latency: float = _key(_latency, 0.0)
 
     def peak_flops(self, dtype: str) -> float:
         """Integers and booleans run at the float32 rate, and a complex product takes four real ones."""

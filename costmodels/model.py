@@ -91,9 +91,9 @@ class CostModel:
             for device in self._devices
         )
 
-    def eager_seconds(self, kernels: int, collectives: int) -> float:
-        """The host's time to start these from eager PyTorch, through modules, hooks and autograd."""
-        return max(kernels * one.eager_latency + collectives * one.eager_collective_latency for one in self._devices)
+    def eager_seconds(self, launches: int) -> float:
+        """The host's time to start kernels and collectives from eager PyTorch, through modules and autograd."""
+        return launches * max(device.eager_latency for device in self._devices)
 
     def host_step(self, nbytes: float) -> float:
         """As `optimizer_step`, on a device's share of its host. A CPU rank is its own host."""

@@ -87,7 +87,7 @@ def _simulation(stage: SolvedStage, turns: list[Turn], sites: Sites, blocked: di
     for visit, instructions in instructions_of(program, list(found.visits)).items():
         own = visit._replace(phase=Phase(visit.phase.chunk + shift, visit.phase.backward))
         # The host runs ahead of the device, so only their totals compete.
-        seconds = overlapped(found.visits[visit], costs.eager_seconds(*launches(instructions)) * stack.eager)
+        seconds = overlapped(found.visits[visit], costs.eager_seconds(launches(instructions)) * stack.eager)
         visits[own], hosts[own] = seconds + blocked.get(own.phase, 0.0), seconds - found.visits[visit]
     parts = dict(found.seconds)
     parts["compute"] += sum(hosts[visit] for visit in visits_of(turns))

@@ -50,10 +50,9 @@ def reschedule(program: Program, stack: Stack, costs: CostModel) -> Program:
     return replace(program, phases=phases if stack.overlaps else {at: _in_turn(own) for at, own in phases.items()})
 
 
-def launches(instructions: Sequence[Instruction]) -> tuple[int, int]:
-    """How many kernels and how many collectives the host starts."""
-    collectives = sum(isinstance(one, Start) for one in instructions)
-    return sum(one.seconds > 0 for one in instructions if not isinstance(one, Start | Finish)), collectives
+def launches(instructions: Sequence[Instruction]) -> int:
+    """How many kernels and collectives the host starts."""
+    return sum(isinstance(one, Start) or one.seconds > 0 for one in instructions if not isinstance(one, Finish))
 
 
 def _in_turn(instructions: list[Instruction]) -> list[Instruction]:

@@ -140,7 +140,7 @@ def test_only_a_step_pays_for_the_power_limit():
 def test_the_fit_to_steps_recovers_the_hosts_latency_and_keeps_the_other_constants(tmp_path):
     steps, name = [step(), step(grad_accum=8, global_batch=32)], "A100-SXM-80GB"
     tallies = simulate([one.run for one in steps], fit_steps.Tally.of)
-    truth = {name: {"eager_latency": 9e-5, "eager_collective_latency": 2e-5}}
+    truth = {name: {"eager_latency": 9e-5}}
     steps = [replace(one, measured=own) for one, own in zip(steps, fit_steps.predict(steps, tallies, truth))]
     found = fit_steps.fit(steps * 20, tallies * 20)
     assert found[name]["eager_latency"] == pytest.approx(9e-5, rel=0.03)
