@@ -9,7 +9,7 @@ from autosolve.errors import InputError
 from costmodels import Cluster, catalogue
 from costmodels.cluster import LIMIT_BYTES
 from costmodels.editing import ClusterText
-from costmodels.files import read_text, write_atomically
+from costmodels.files import check_writable, read_text, write_atomically
 from costmodels.fitting import Figures, Sample, median_error, shows_latency
 from costmodels.foreign import is_json
 
@@ -32,8 +32,7 @@ class Target:
         self.checks: list[Check] = []
         self.changed: Figures = {}
         self._text: ClusterText | None = None
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"Cannot write the cluster file {path}. Give -o a file in a folder that exists.")
+        check_writable(path)
         if not os.access(path if path.exists() else path.parent, os.W_OK):
             raise InputError(f"Cannot write {path}: permission denied. Give -o another file.")
         self._original = self._on_disk()

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from autosolve.cli.flags import add_model_flags, add_option_flags, devices_of, options_of
-from autosolve.errors import InputError
+from costmodels.files import check_writable
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -21,8 +21,8 @@ def run(flags: Namespace) -> int:
     from costmodels.profiles import read_profiles
 
     options = options_of(flags)
-    if flags.output and (flags.output.is_dir() or not flags.output.parent.is_dir()):
-        raise InputError(f"Cannot save the plan as {flags.output}. Give -o a file in a folder that exists.")
+    if flags.output:
+        check_writable(flags.output)
     profiles = read_profiles(flags.profiles) if flags.profiles else None
 
     from autosolve.cli.subjects import Subject
