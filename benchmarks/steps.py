@@ -180,7 +180,7 @@ def _grouped(runs: Iterable[Run], key: Callable[[Run], Key]) -> dict[Key, list[R
 
 def _of_one_model(runs: list[Run], read: Callable[[Outcome], Reading]) -> dict[Run, Reading]:
     """They share a capture, and those that differ only in their number of micro-batches also share a solution."""
-    first, found = runs[0].job, {}
+    first, found = runs[0].job, dict[Run, Reading]()
     with torch.device("meta"):
         model, tokens = Decoder(first.model), torch.zeros(EXAMPLE_BATCH, first.length, dtype=torch.long)
     with api.planning():
