@@ -1,6 +1,7 @@
 """Every private part of torch that autosolve uses, so that a new torch release breaks one file at most."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -155,7 +156,9 @@ def checkpoint_only_calls(applies: Callable[[], bool]) -> Iterator[None]:
     Models hold references to `checkpoint` itself, so the two things that it looks up are replaced instead.
     """
     module = torch.utils.checkpoint
-    reentrant, steps = module.CheckpointFunction, module._checkpoint_without_reentrant_generator
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(module, f"{name}_impl")  # from torch 2.14 on
+    reentrant, steps = module.CheckpointFunction, getattr(module, name)
 
     class Reentrant:
         @staticmethod
@@ -170,9 +173,14 @@ def checkpoint_only_calls(applies: Callable[[], bool]) -> Iterator[None]:
 
     with (
         _replaced(module, "CheckpointFunction", Reentrant),
-        _replaced(module, "_checkpoint_without_reentrant_generator", generator),
+        _replaced(module, name, generator),
     ):
         yield
+
+
+def is_inside_checkpoint() -> bool:
+    """Catches a release of torch in which `checkpoint_only_calls` has lost its grip."""
+    return any(frame.f_globals is vars(torch.utils.checkpoint) for frame, _ in traceback.walk_stack(None))
 
 
 class _InterceptedOperands:

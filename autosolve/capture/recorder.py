@@ -153,6 +153,11 @@ class Recorder(DispatchMode):
                 return self._compute(target, args, kwargs, operands)
         if call.random and torch.default_generator.initial_seed() != UNSEEDED:
             raise CaptureError("The model seeds torch in forward, which a program cannot repeat. Seed it outside.")
+        if call.random and self.backward and torch_internals.is_inside_checkpoint():
+            raise CaptureError(
+                "torch.utils.checkpoint would draw other random numbers in backward than forward did. Turn the "
+                "model's own checkpointing off: the plan decides what to recompute."
+            )
         if self._count > MAX_NODES:
             raise CaptureError(f"The model runs more than {MAX_NODES:,} operators a step, which is the limit.")
         nodes = tuple(operand.node for operand in operands)

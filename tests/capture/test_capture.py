@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import random
 import threading
@@ -103,11 +104,14 @@ def test_a_padding_mask_takes_the_general_path_and_says_so():
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_the_users_checkpoint_draws_one_mask(reentrant):
+def test_the_users_checkpoint_draws_one_mask(reentrant, monkeypatch):
     def function(x):
         return torch.utils.checkpoint.checkpoint(lambda y: F.dropout(y.sin(), 0.5), x, use_reentrant=reentrant)
 
     assert sum(node.meta["call"].random for node in calls_of(graph_of(Function(function), values(3)))) == 1
+    monkeypatch.setattr(torch_internals, "checkpoint_only_calls", lambda _: contextlib.nullcontext())
+    with pytest.raises(autosolve.CaptureError, match="checkpoint"):
+        graph_of(Function(function), values(3))
 
 
 def test_capture_leaves_the_model_and_torch_as_they_were():

@@ -31,9 +31,9 @@ def stirred(model):
 def data_parallel_plan(model, args, kwargs, **options):
     inputs = trees.tensors_in(name_arguments(model, args, kwargs))
     pins = {name: [Replicate()] for name, _ in model.named_parameters()} | {name: [Shard(0)] for name in inputs}
-    return autosolve.plan(
-        model, args, kwargs, cluster="8xH100", mesh=(8,), pins=pins, memory="10TiB", gap=0.05, **options
-    )
+    # Left free, the solver may split a product otherwise just because its tiles then fill the device better.
+    options |= {"pins": pins, "recipe": autosolve.Recipe(dp=8)}
+    return autosolve.plan(model, args, kwargs, cluster="8xH100", memory="10TiB", gap=0.05, **options)
 
 
 def bytes_beyond_gradients(plan, model):
