@@ -141,7 +141,7 @@ class Search(Prospector):
         with progress_line() as show:
             while waiting:
                 best = min((outcome.step_time for outcome in self.found), default=math.inf)
-                is_late = time.monotonic() > self.stager.deadline and self._solved > 0
+                is_late = self._solved > 0 and self._is_late()
                 if is_late or (not self.is_small and since_gain >= PATIENCE * (1 if self.found else 2)):
                     break
                 typical = min(itertools.chain(*errors.values()), default=1.0)
@@ -153,8 +153,9 @@ class Search(Prospector):
                 # Another cut may still bring a slow stage in line, unless every cut is tried anyway.
                 margins = (1.0, math.inf) if self.is_small else (1.03, MOST_ERROR)
                 self.stager.hopeless = best * margins[len(self.found) < FEW_PLANS]
+                began = time.monotonic()
                 outcome = self.solve(prospect.arrangement)
-                self._solved += 1
+                self._solved, self._seconds = self._solved + 1, self._seconds + time.monotonic() - began
                 self.found += [outcome] if outcome else []
                 since_gain = 0 if outcome and outcome.step_time < (1 - GAIN) * best else since_gain + 1
                 error = min(outcome.step_time / prospect.likely if outcome else math.inf, MOST_ERROR * typical)
