@@ -5,15 +5,19 @@ recipe has another, on that one too.
 """
 
 import argparse
+import contextlib
 import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import autosolve
 from autosolve.models import RESNETS
 from autosolve.planner.comparison import compare
+from autosolve.report.facts import Rival
 from benchmarks import workloads
 from benchmarks.tables import Table
 
@@ -38,6 +42,16 @@ CASES = {
 }
 
 
+def fastest(workload: workloads.Workload, rivals: list[Rival], options: dict[str, Any]) -> Rival | autosolve.Plan:
+    """The comparison solves large models roughly, and has no selective recomputation. Its best get both here."""
+    found: list[Rival | autosolve.Plan] = [rivals[0]]
+    for rival in (rival for rival in rivals[:2] if rival.step_time < 1.05 * rivals[0].step_time):
+        for recompute in (None,) if rival.recipe.recompute == "none" else (None, "selective"):
+            with contextlib.suppress(autosolve.InfeasibleError):
+                found.append(autosolve.plan(*workload, recipe=replace(rival.recipe, recompute=recompute), **options))
+    return min(found, key=lambda one: one.step_time)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="may be repeated (default: all)")
@@ -58,17 +72,18 @@ def main() -> None:
         }
         solved = autosolve.plan(*workload, **options)
         others = compare(*solved._origin.solved, seconds=math.inf).rivals
-        sizes = [[size for size in plan.mesh.values() if size > 1] for plan in (solved, others[0])]
-        alike = solved if sizes[0] == sizes[1] else autosolve.plan(*workload, mesh=others[0].mesh, **options)
+        best = fastest(workload, others, options)
+        sizes = [[size for size in plan.mesh.values() if size > 1] for plan in (solved, best)]
+        alike = solved if sizes[0] == sizes[1] else autosolve.plan(*workload, mesh=best.mesh, **options)
         table.add(
             case=name,
             cluster=" ".join(cluster.split()),
             memory=memory or "",
             recipes_that_fit=len(others),
-            recipe_seconds=others[0].step_time,
-            gain_on_default_mesh=others[0].step_time / solved.step_time - 1,
-            gain_on_its_mesh=others[0].step_time / alike.step_time - 1,
-            recipe=others[0].recipe,
+            recipe_seconds=best.step_time,
+            gain_on_default_mesh=best.step_time / solved.step_time - 1,
+            gain_on_its_mesh=best.step_time / alike.step_time - 1,
+            recipe=best.recipe,
             plan=min(solved, alike, key=lambda plan: plan.step_time)._details.amounts_to,
         )
 

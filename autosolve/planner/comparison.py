@@ -13,8 +13,9 @@ from autosolve.planner.arrangements import INTERLEAVES, MAX_PASSES, MAX_STAGES, 
 from autosolve.planner.fitting import Fitter
 from autosolve.planner.naming import solved_recipe
 from autosolve.planner.outcomes import Outcome
-from autosolve.planner.searching import Search
+from autosolve.planner.prospects import Prospector
 from autosolve.planner.sites import Arrangement
+from autosolve.planner.staging import Stager
 from autosolve.planner.workbench import Workbench
 from autosolve.report.facts import Comparison, Rival
 from autosolve.report.progress import progress_line
@@ -86,7 +87,7 @@ def compare(whole: Workbench, outcome: Outcome | None = None, seconds: float | N
 class _Judge:
     def __init__(self, whole: Workbench, offload: str) -> None:
         self.whole = whole.on(replace(whole.options, pins={}, recipe=None, recompute=None, offload="none"))
-        self.search, self.cluster = Search(self.whole, Recipe(), None), whole.costs.cluster
+        self.search, self.cluster = Prospector(Stager(self.whole), Recipe(), None), whole.costs.cluster
         self.stager, self.offload = self.search.stager, None if offload == "none" else offload
         self.stager.glancing = whole.is_large
         self.sizes = self.cluster.size, math.gcd(*(machine.devices for machine in self.cluster.machines))

@@ -45,6 +45,7 @@ class Search(Prospector):
         self.stager.deadline -= (not self.is_small) * CLOSE_LOOK * whole.options.time_limit
         self.found: list[Outcome] = []
         self._listed, self._solved, self._left_out = 0, 0, list[Prospect]()
+        self._seconds = 0.0  # that the solved ones took
 
     def run(self) -> list[Outcome]:
         """The fastest first."""
@@ -119,7 +120,7 @@ class Search(Prospector):
             self.stager.deadline = max(
                 self.stager.deadline, time.monotonic() + OVERTIME * self.whole.options.time_limit
             )
-        if time.monotonic() < self.stager.deadline and self.arranger.all(kinds):
+        if not self._is_late() and self.arranger.all(kinds):
             prospects = self.prospects(kinds)
             self._listed += len(prospects)
             promising = [prospect for prospect in prospects if prospect.likely < best]
@@ -167,6 +168,10 @@ class Search(Prospector):
                 show("Searching: solving the best arrangement closely")
                 self._look_closely()
             self.stager.glancing = False
+
+    def _is_late(self) -> bool:
+        """With a plan in hand, whether one more arrangement would likely end after the deadline."""
+        return time.monotonic() + bool(self.found) * self._seconds / max(self._solved, 1) > self.stager.deadline
 
     def _look_closely(self) -> None:
         stager, best = self.stager, min(self.found, key=lambda outcome: outcome.step_time)
