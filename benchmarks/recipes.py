@@ -21,14 +21,15 @@ from autosolve.report.facts import Rival
 from benchmarks import workloads
 from benchmarks.tables import Table
 
-ETHERNET = '[[nodes]]\ndevice = "A100"\ncount = 4\nnetwork_bandwidth = "100Gbit/s"'
+ETHERNET = '[[nodes]]\ndevice = "A100"\ncount = {}\nnetwork_bandwidth = "100Gbit/s"'
 CASES = {
     "llama3-8b a": (partial(workloads.decoder, "llama3-8b", 16, 8192), "64xH100", None),
     "llama3-8b b": (partial(workloads.decoder, "llama3-8b", 32, 4096), "16xA100", "40GiB"),
     "llama3-8b c": (partial(workloads.llama, "llama3-8b", 8, 8192), "8xH100", "40GiB"),
     "llama3-8b d": (partial(workloads.llama, "llama3-8b", 8, 8192), "8xH100", "50GiB"),
-    "llama3-8b e": (partial(workloads.decoder, "llama3-8b", 32, 4096), ETHERNET, None),
+    "llama3-8b e": (partial(workloads.decoder, "llama3-8b", 32, 4096), ETHERNET.format(4), None),
     "llama3-70b": (partial(workloads.decoder, "llama3-70b", 64, 4096), "64xH100", None),
+    "gpt3-1.3b": (partial(workloads.decoder, "gpt3-1.3b", 16, 2048), ETHERNET.format(2), None),
     "gpt3-13b": (partial(workloads.decoder, "gpt3-13b", 32, 2048), "16xA100-40GB", None),
     "gpt3-6.7b": (partial(workloads.decoder, "gpt3-6.7b", 16, 2048), "8xH100", "28GiB"),
     "gpt3-175b": (partial(workloads.decoder, "gpt3-175b", 256, 2048), "256xA100", None),

@@ -80,7 +80,10 @@ def compare(whole: Workbench, outcome: Outcome | None = None, seconds: float | N
                 judge.solve(recipe, max(left, LEAST_SECONDS), found)
             if found.too_large and not (has_staged or found.rivals):
                 has_staged, waiting = True, waiting | judge.staged()
-    found.rivals.sort(key=lambda rival: rival.step_time)
+        found.rivals.sort(key=lambda rival: rival.step_time)
+        if judge.stager.glancing and found.rivals and (left := deadline - time.monotonic()) > 0:
+            show("Comparing with hand recipes: solving the fastest closely")
+            judge.solve_closely(max(left, LEAST_SECONDS), found)
     return found
 
 
@@ -134,6 +137,12 @@ class _Judge:
         solved = replace(solved, micro_batch=recipe.micro_batch, interleave=recipe.interleave, offload=recipe.offload)
         mesh = ({"pp": len(outcome.stages)} if len(outcome.stages) > 1 else {}) | axes_of(recipe)
         found.rivals.append(Rival(solved, mesh, outcome.step_time, outcome.peak_memory))
+
+    def solve_closely(self, seconds: float, found: Comparison) -> None:
+        """The fastest rival is the one that the plan is judged by."""
+        self.stager.glancing, closer = False, Comparison([], [], [], seconds, False)
+        self.solve(replace(found.rivals[0].recipe, recompute=None), seconds, closer)
+        found.rivals[0] = min([found.rivals[0], *closer.rivals], key=lambda rival: rival.step_time)
 
     def _plain(self, recipe: Recipe, seconds: float) -> Outcome | None:
         arrangement, sites = self._arrangements(recipe)[0], self.stager.sites
