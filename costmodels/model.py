@@ -152,8 +152,12 @@ class CostModel:
             self._media[axes] = "network" if self.machines_along(axes) > 1 else "link"
         return self._media[axes]
 
-    def can_overlap(self, axes: tuple[int, ...]) -> bool:
-        """Returns whether compute can go on beside a collective. On a CPU it can only while a wire is the limit."""
+    def can_overlap(self, axes: tuple[int, ...] | None = None) -> bool:
+        """Returns whether compute can go on beside a collective, by default one over the whole mesh.
+
+        On a CPU it can only while a wire is the limit.
+        """
+        axes = tuple(range(len(self.mesh_shape))) if axes is None else axes
         return self.device_type != "cpu" or self.medium(axes) == "network"
 
     def core_seconds(self, nbytes: float) -> float:

@@ -34,7 +34,7 @@ def traffic_of(plan: StagePlan) -> Traffic:
         if times
     ]
     counted, exposed = (sum(times * part[field] for times, part in parts) for field in range(2))
-    if not costs.can_overlap(tuple(range(len(costs.mesh_shape)))):
+    if not costs.can_overlap():
         return Traffic(counted, counted)
     return Traffic(counted, exposed, max(part.load for _, part in parts))
 

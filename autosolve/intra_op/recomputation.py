@@ -29,7 +29,7 @@ class FrontierStep(NamedTuple):
 class _Point(NamedTuple):
     """What one mode of recomputation makes of one block."""
 
-    seconds: float  # of recomputing
+    seconds: float  # of recomputing, with the price of its launches
     bytes: float  # that are still saved for backward
 
 
@@ -78,7 +78,8 @@ def _measure(
         if operation.recomputed and operation.block in seconds:
             original = by_key[operation.key]
             once = formulation.choices[original].seconds[picks[formulation.variable[original]]]
-            seconds[operation.block] += once * formulation.micro_batching.num_micro_batches
+            launch = formulation.pricing.launch_price * (once > 0)
+            seconds[operation.block] += (once + launch) * formulation.micro_batching.num_micro_batches
     for value in dict.fromkeys(value for op in operations if op.backward for value, _ in op.operands):
         producer = value.producer
         if producer.block in saved_bytes and producer.kind == "call" and not producer.backward:

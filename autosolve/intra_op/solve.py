@@ -2,8 +2,8 @@
 
 1. The ILP is solved without a limit. If that plan fits, it is the answer.
 2. Otherwise `memory_limit` chooses how much to recompute, and solves it under the limit.
-3. If the program shows that the objective has misjudged overlap, all of that is done once more with other prices.
-4. If the device waits for the host, it is done again with a price on each launch.
+3. If the device waits for the host, all of that is done again with a price on each launch.
+4. Or else, if the program shows that the objective has misjudged overlap, it is done once more with other prices.
 """
 
 import contextlib
@@ -24,10 +24,10 @@ from autosolve.intra_op.overlap import traffic_of
 from autosolve.intra_op.programs import build_plan
 from autosolve.intra_op.spec import Budget, Infeasible, StagePlan, StageSpec, TimedOut
 from autosolve.program.instructions import Launch, LocalReshard
-from autosolve.space.overlap import EXPOSED_FRACTIONS, OverlapModel
+from autosolve.space.overlap import EXPOSED_FRACTIONS, OverlapModel, OverlapPricing
 
 LIGHT_LOAD = 0.7  # the ratio of traffic to other work under which more traffic could be hidden
-LAUNCH_WEIGHTS = 1.0, 8.0  # of a second of the host's against one of the device's
+LAUNCH_FACTORS = 1, 4  # on the price of a launch, for as long as the device still waits
 
 
 def solve_stage(spec: StageSpec, budget: Budget) -> StagePlan | Infeasible | TimedOut:
@@ -49,22 +49,29 @@ def solve_stage(spec: StageSpec, budget: Budget) -> StagePlan | Infeasible | Tim
     # A further plan is begun only while there is time to emit and simulate it.
     budget = replace(budget, needs_plan=False, deadline=budget.deadline - (time.monotonic() - began) / 4)
     with contextlib.suppress(OutOfBudget):
-        plan = plan if budget.is_quick else _with_better_fraction(plan, ilp, overlap, budget)
-        for weight in LAUNCH_WEIGHTS:
-            plan = _with_fewer_launches(plan, weight, budget)
+        price = _launch_price(plan)
+        for factor in LAUNCH_FACTORS[: 1 if budget.is_quick else None]:
+            if _is_host_bound(plan):
+                launches = overlap.pricing(pricing.exposed_fraction, pricing.charge, factor * price)
+                plan = _solved_again(plan, ilp, launches, budget)
+        if not (budget.is_quick or _is_host_bound(plan)):
+            plan = _with_better_fraction(plan, ilp, overlap, budget)
     return plan
 
 
-def _with_fewer_launches(plan: StagePlan, weight: float, budget: Budget) -> StagePlan:
-    """Trades the device's time for the host's, without which a recipe beat a small decoder's plan by 15%."""
+def _is_host_bound(plan: StagePlan) -> bool:
+    """Returns whether the device waits for launches that another solution could save."""
     spec, simulation = plan.spec, plan.simulation
-    is_host_bound = spec.costs.device_type != "cpu" and simulation.launch_delay > WORTH_A_SOLVE * simulation.step_time
+    waits = spec.costs.device_type != "cpu" and simulation.launch_delay > WORTH_A_SOLVE * simulation.step_time
     reshards = any(isinstance(instruction, Launch | LocalReshard) for instruction in plan.program.instructions)
-    if not (is_host_bound and reshards and spec.options.framework.is_own):
-        return plan
-    price = weight * spec.options.framework.host_slowdown * spec.costs.eager_seconds
-    pricing = replace(plan.formulation.pricing, launch_price=price)
-    return faster(plan, _fastest(formulate(spec, budget, spec.recomputed, pricing), budget))
+    return waits and reshards and spec.options.framework.is_own
+
+
+def _launch_price(plan: StagePlan) -> float:
+    """Weighs a second of the host's as the device's waiting stands to its work. That gains up to 27% on such plans."""
+    spec, waiting = plan.spec, plan.simulation.launch_delay
+    weight = waiting / (plan.simulation.step_time - waiting)
+    return weight * spec.options.framework.host_slowdown * spec.costs.eager_seconds
 
 
 def _with_better_fraction(plan: StagePlan, ilp: StageIlp, overlap: OverlapModel, budget: Budget) -> StagePlan:
@@ -76,9 +83,13 @@ def _with_better_fraction(plan: StagePlan, ilp: StageIlp, overlap: OverlapModel,
     index = EXPOSED_FRACTIONS.index(pricing.exposed_fraction) + (load > 1) - (load < LIGHT_LOAD)
     if not overlap.can_hide or LIGHT_LOAD <= load <= 1 or index not in range(len(EXPOSED_FRACTIONS)):
         return plan
-    repriced = reprice(ilp, budget, overlap.pricing(EXPOSED_FRACTIONS[index], pricing.charge))
-    start = plan.solution.choices if plan.formulation is ilp.formulation else None
-    return faster(plan, _fastest(repriced, budget, start))
+    pricing = overlap.pricing(EXPOSED_FRACTIONS[index], pricing.charge, pricing.launch_price)
+    return _solved_again(plan, ilp, pricing, budget)
+
+
+def _solved_again(plan: StagePlan, ilp: StageIlp, pricing: OverlapPricing, budget: Budget) -> StagePlan:
+    start = plan.solution.choices if plan.formulation.operations is ilp.formulation.operations else None
+    return faster(plan, _fastest(reprice(ilp, budget, pricing), budget, start))
 
 
 def _fastest(ilp: StageIlp, budget: Budget, start: Sequence[int] | None = None) -> StagePlan | None:

@@ -54,6 +54,7 @@ class Overlap(NamedTuple):
     exposed: float = 1.0  # the fraction of the collectives' time that compute does not hide
     bucketed: bool = False  # whether it may travel in a bucket with others
     charge: float = 0.0  # seconds that the objective adds for each of a route's collectives after the first
+    launch_price: float = 0.0  # and for each launch, of which a bucket saves most
 
 
 NO_OVERLAP = Overlap()

@@ -163,10 +163,7 @@ class _Routes:
     @cached_property
     def _step_seconds(self) -> list[float]:
         costs, overlap, price = self.costs, self.tensor.overlap, self._launch_price
-        return [
-            step.seconds(costs, overlap) + (price and price * step.launches(costs, overlap))
-            for step in self.graph.steps
-        ]
+        return [step.seconds(costs, overlap) + price * step.launches for step in self.graph.steps]
 
     def _as_first(self, step: ReshardStep) -> ReshardStep:
         """A collective cannot read a tensor with other strides where it lies."""

@@ -53,6 +53,10 @@ class ReshardStep(NamedTuple):
     def communicates(self) -> bool:
         return self.kind not in (SLICE, ZERO)
 
+    @property
+    def launches(self) -> int:
+        return LAUNCHES_A_COLLECTIVE if self.communicates else 1
+
     def seconds(self, costs: CostModel, overlap: Overlap = NO_OVERLAP) -> float:
         copies = costs.copy(self.copied_before + self.copied_after)
         if not self.communicates:
@@ -64,18 +68,12 @@ class ReshardStep(NamedTuple):
             - self.saved_in_bucket(costs, overlap)
         )
 
-    def launches(self, costs: CostModel, overlap: Overlap) -> float:
-        """Returns the host's work for the step, in launches. Tensors in a bucket share that of their collective."""
-        if not self.communicates:
-            return 1.0
-        return LAUNCHES_A_COLLECTIVE * (LATENCY_FRACTION if self.saved_in_bucket(costs, overlap) else 1.0)
-
     def saved_in_bucket(self, costs: CostModel, overlap: Overlap) -> float:
-        """Returns the latency that a bucket saves less the copy into it, or 0 if the tensor is better sent alone."""
+        """Returns the latency and launches that a bucket saves less the copy into it, or 0 if that is no gain."""
         if not overlap.bucketed or self.kind == "all_to_all":
             return 0.0
-        latency = costs.collective(self.kind, self.axes, 1)
-        return max(0.0, overlap.exposed * (1 - LATENCY_FRACTION) * latency - costs.copy(self.bytes))
+        fixed = overlap.exposed * costs.collective(self.kind, self.axes, 1) + overlap.launch_price * self.launches
+        return max(0.0, (1 - LATENCY_FRACTION) * fixed - costs.copy(self.bytes))
 
 
 def replaced(layout: Layout, axes: Iterable[int], placement: Placement) -> Layout:

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from autosolve.layout.steps import LATENCY_FRACTION
+from autosolve.layout.steps import LATENCY_FRACTION, LAUNCHES_A_COLLECTIVE
 from autosolve.program.dispatch import overlap_dispatch
 from autosolve.program.instructions import (
     CacheWeight,
@@ -97,9 +97,7 @@ def _window(unscheduled: UnscheduledProgram, costs: CostModel) -> int:
     transfers = [item for items in unscheduled.phases.values() for item in items if isinstance(item, Transfer)]
     sizes = list(map(_bytes, transfers))
     window = max(2 * max(sizes, default=0), sum(sizes) // 32)
-    if not costs.can_overlap(tuple(range(len(costs.mesh_shape)))) and all(
-        item.exchanges[0].kind == "all_reduce" for item in transfers
-    ):
+    if not costs.can_overlap() and all(item.exchanges[0].kind == "all_reduce" for item in transfers):
         return max(window, 3 * CPU_BUCKET)  # a CPU hides no latency, so small buckets cost 4% on a small model
     return window
 
@@ -261,7 +259,8 @@ class _Scheduler:
                 first = _collectives(item)[0]
                 filled[key] += first.bytes
                 waiting[key] += _bytes(item)
-                if self._seconds(first, 1) <= LATENCY_FRACTION * self._seconds(first, filled[key]):
+                fixed = self._seconds(first, 1) + LAUNCHES_A_COLLECTIVE * first.overlap.launch_price
+                if fixed <= LATENCY_FRACTION * self._seconds(first, filled[key]):
                     launch_bucket(key)
             else:
                 launch([item])

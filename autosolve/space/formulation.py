@@ -93,15 +93,16 @@ class Formulation:
         return Problem(seconds, [edge for _, chain in self._priced for edge in chain.edges], self.loads, limit)
 
     def repriced(self, pricing: OverlapPricing) -> "Formulation":
-        """Returns the same variables and loads, with other prices on the traffic of weights and gradients."""
+        """Returns the same variables and loads, with other prices on launches or on the weights' traffic."""
 
         def is_affected(value: Value) -> bool:
             users = (user for _, user, _ in self.uses.get(value, ()))
             return any(operation.key in pricing.overlaps for operation in (value.producer, *users))
 
         other = copy.copy(self)
-        other.pricing = pricing
-        affected = [chain for group, chain in self._priced if is_affected(group.values[0])]
+        other.pricing, other.router = pricing, self.router.with_launch_price(pricing.launch_price)
+        is_all = other.router is not self.router
+        affected = [chain for group, chain in self._priced if is_all or is_affected(group.values[0])]
         variables = (point.variable for chain in affected for point in chain.intermediates.values())
         builder = other._chain_builder(lambda _: next(variables))
         other._priced = [

@@ -57,7 +57,7 @@ class OverlapModel:
         seconds = {call: _ideal_seconds(op, costs, devices) for call, op in calls.items()}
         elapsed = list(itertools.accumulate(seconds.get(op.call, 0.0) for op in operations))
         ideal = elapsed[-1] if elapsed else 0.0
-        compute = ideal if costs.can_overlap(axes) else 0.0
+        compute = ideal if costs.can_overlap() else 0.0
 
         self._is_hideable: dict[str, bool] = {}
         traffic = 0.0
@@ -81,7 +81,7 @@ class OverlapModel:
         return self.pricing(self._first_fraction, self._charge)
 
     def pricing(self, exposed_fraction: float, charge: float = 0.0, launch_price: float = 0.0) -> OverlapPricing:
-        hidden, bare = (Overlap(exposed, bucketed=True, charge=charge) for exposed in (exposed_fraction, 1.0))
+        hidden, bare = (Overlap(exposed, True, charge, launch_price) for exposed in (exposed_fraction, 1.0))
         overlaps = {key: hidden if is_hideable else bare for key, is_hideable in self._is_hideable.items()}
         return OverlapPricing(exposed_fraction, charge, overlaps, self._moving, launch_price)
 
