@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from costmodels.errors import InputError
 
 _ADDRESSES = ("10.0.0.1", "10.0.0.2")  # which exist only inside the namespaces
+_NETWORK = "10.0.0.0/24"
 _LINK = "link0"
 _BURST_BYTES = 2**16  # that pass at full speed after a pause
 
@@ -35,20 +36,27 @@ def _namespaces(bytes_a_second: float) -> Iterator[list[str]]:
             _command("ip", "-n", name, "address", "add", f"{address}/24", "dev", _LINK)
             for device in ("lo", _LINK):
                 _command("ip", "-n", name, "link", "set", device, "up")
+            # Linux's default, whatever this machine's is: BBR paces short bursts far below the link's rate.
+            _command("ip", "-n", name, "route", "replace", _NETWORK, "dev", _LINK, "congctl", "cubic")
             shaping = "tbf", "rate", f"{8 * bytes_a_second:.0f}bit", "burst", str(2 * _BURST_BYTES), "latency", "100ms"
             _command("tc", "-n", name, "qdisc", "add", "dev", _LINK, "root", *shaping)
         yield names
 
 
 def run_on_two_hosts(module: str, arguments: Sequence[str], bytes_a_second: float) -> None:
-    """Runs a module as a job of one CPU rank on each host."""
+    """Runs a module as a job of one CPU rank on each host.
+
+    Each host has cores of its own. Otherwise Linux wakes a receiver on its sender's core, and one waits for the other.
+    """
+    cores = sorted(os.sched_getaffinity(0))
     common = {"MASTER_ADDR": _ADDRESSES[0], "MASTER_PORT": "29500", "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": _LINK}
     common |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     with _namespaces(bytes_a_second) as names, contextlib.ExitStack() as stack:
         ranks = []
         for rank, name in enumerate(names):
             variables = os.environ | common | {"RANK": str(rank), "GROUP_RANK": str(rank)}
-            command = ["ip", "netns", "exec", name, sys.executable, "-m", module, *arguments]
+            own = ",".join(map(str, cores[rank :: len(names)] or cores))
+            command = ["ip", "netns", "exec", name, "taskset", "-c", own, sys.executable, "-m", module, *arguments]
             ranks.append(stack.enter_context(subprocess.Popen(command, env=variables)))
             stack.callback(ranks[-1].kill)
         for process in ranks:
