@@ -38,7 +38,8 @@ def _matmul(device: Device, kernel: Matmul) -> float:
     rate = device.peak_flops(kernel.dtype) * device.matmul_efficiency
     tiled = device.multiprocessors > 1 and kernel.flops > 0
     compute = _best_tiling(device, kernel, rate) if tiled else kernel.flops / rate
-    return device.matmul_latency + overlapped(compute, memory)
+    # A core first packs its operands and then multiplies them.
+    return device.matmul_latency + (compute + memory if device.device_type == "cpu" else overlapped(compute, memory))
 
 
 def _best_tiling(device: Device, kernel: Matmul, rate: float) -> float:
