@@ -6,6 +6,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from costmodels.hardware import MAX_DEVICES
 
 LIMIT_BYTES = 64 * 2**20
 MAX_ROWS = 20_000
+MAX_PREFIXES = 16
 # nccl-tests' programs, longest name first, and the collective that each one times if plans use it.
 _PROGRAMS = {
     "reducescatter": "reduce_scatter",
@@ -28,6 +30,9 @@ _SHARDED = ("all_gather", "reduce_scatter", "all_to_all")
 _USED = ("all_reduce", *_SHARDED, "send")
 
 _LAUNCHER = re.compile(r"^\s*(?:\d+:(?=\s|#|$)|\[[^]\s]+\](?:<std(?:out|err)>)?:?)?\s*")  # of srun, MPICH or Open MPI
+_BEFORE_HEADER = re.compile(
+    r"^([^#\n]{1,200})#[ \t]*(?:nthread|collective test starting|size[ \t]+count[ \t]+type)", re.I | re.M
+)
 _TAG_IN_ROW = re.compile(r"\[\d+\]|\[[^]\s]+\]<std(?:out|err)>:")  # MPI tags each part of a row that is flushed
 # HOST:PID:THREAD [DEVICE] NCCL ..., perhaps glued to the last cell that a row had printed.
 _NCCL_MESSAGE = re.compile(
@@ -71,6 +76,7 @@ class _Section:
     program: str | None = None
     ranks: dict[int, tuple[str, str]] = field(default_factory=dict)
     columns: int | None = None
+    extra_columns: int = 0  # after each of a row's two results, such as the times of single iterations
     sweep: tuple[int, int, bool] | None = None  # the largest size, the step, and whether that is a factor
     rows: list[_ResultLine] = field(default_factory=list)
     closed: bool = False
@@ -91,14 +97,33 @@ def read_log(path: Path) -> list[CollectiveSweep]:
     return used
 
 
+def _prefixes(text: str) -> re.Pattern[str]:
+    """Returns a pattern for whatever stands before the tests' headers, such as a host's name or a timestamp.
+
+    Its words and numbers may change from line to line. Numbers alone are no prefix, since rows begin with them.
+    """
+
+    def pattern(prefix: str) -> str:
+        parts = re.findall(r"(\d+)|([^\W\d]+)|(\s+)|(.)", prefix.lstrip())
+        return "".join(
+            r"\d+" if number else r"[^\W\d]+" if word else r"(?:\s+|$)" if space else re.escape(sign)
+            for number, word, space, sign in parts
+        )
+
+    found = (match[1] for match in islice(_BEFORE_HEADER.finditer(text), MAX_ROWS) if re.search(r"[^\d\s]", match[1]))
+    patterns = sorted(set(map(pattern, found)), key=lambda one: (-len(one), one))[:MAX_PREFIXES]
+    return re.compile(rf"^\s*(?:{'|'.join(patterns)})")
+
+
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yields each line's number and text, without a launcher's prefix and NCCL's messages.
 
     A row is printed in parts, and is joined if messages came between them.
     """
-    first, pending = 0, ""
-    for number, raw in enumerate(read_text(path, LIMIT_BYTES).split("\n"), 1):
-        line = " ".join(_LAUNCHER.sub("", raw[:2000].replace("\ufeff", ""), 1).split())
+    text = read_text(path, LIMIT_BYTES).replace("\ufeff", "")
+    first, pending, prefixes = 0, "", _prefixes(text)
+    for number, raw in enumerate(text.split("\n"), 1):
+        line = " ".join(_LAUNCHER.sub("", prefixes.sub("", raw[:2000], 1), 1).split())
         line, interrupted = _NCCL_MESSAGE.subn("", line) if "NCCL" in line else (line, 0)
         if not (line := line if line.startswith("#") else " ".join(_TAG_IN_ROW.sub(" ", line).split())):
             continue
@@ -129,7 +154,7 @@ def _sections(path: Path) -> list[_Section]:
                     raise InputError(f"More than {MAX_ROWS:,} rows, the limit for a log.")
                 cells = text.partition("#")[0].split()
                 section.columns = section.columns or (len(cells) if 11 <= len(cells) <= 12 else 13)
-                section.rows.append(_read_row(number, cells, section.columns))
+                section.rows.append(_read_row(number, cells, section.columns, section.extra_columns))
             elif re.search(r"test (nccl|cuda) failure|out of bounds values ?: ?[1-9]", text):
                 raise InputError(f"The test failed: {reprlib.repr(line)}. Run it again.")
             elif text.startswith("#"):
@@ -156,7 +181,9 @@ def _read_comment(sections: list[_Section], number: int, line: str, text: str) -
     elif sweep:
         section.sweep = int(sweep[1]), int(sweep[2]), sweep[3] == "factor"
     elif header:
-        section.columns = 11 + ("redop" in text) + ("root" in text)
+        between = re.search(r" busbw \S+ (.*?)\S+ algbw ", text)
+        section.extra_columns = len(between[1].split()) if between else 0
+        section.columns = 11 + ("redop" in text) + ("root" in text) + 2 * section.extra_columns
     elif section.sweep and (reduced := re.search(r"reducing maxbytes to (\d{1,20})", text)):
         section.sweep = int(reduced[1]), *section.sweep[1:]
     elif re.match(r"# ?(avg bus bandwidth|out of bounds values|collective test concluded)", text):
@@ -168,15 +195,16 @@ def _collective_named_in(text: str) -> str | None:
     return next((kind for name, kind in _PROGRAMS.items() if name in squeezed), None)
 
 
-def _read_row(number: int, cells: list[str], columns: int) -> _ResultLine:
+def _read_row(number: int, cells: list[str], columns: int, extra_columns: int) -> _ResultLine:
     if len(cells) == columns + 2 and re.fullmatch(r"\d{4}-\d\d-\d\d", cells[-2]):
         cells = cells[:-2]  # a timestamp
     if len(cells) != columns:
         cause = "It is cut off" if len(cells) < columns else "Other output is mixed into it"
         raise InputError(f"The row has {len(cells)} of {columns} columns. {cause}; save the whole output again.")
-    size, labels = int(_number(cells[0])), cells[3:-8]
+    width = 4 + extra_columns
+    size, labels = int(_number(cells[0])), cells[3 : -2 * width]
     least, most, times = 0.0, math.inf, []
-    for *timings, wrong in (cells[-8:-4], cells[-4:]):
+    for *timings, wrong in (cells[-2 * width :][:4], cells[-width:][:4]):
         time, algbw, busbw = map(_number, timings)
         # Old versions print the largest rounding error here, as in 2e-07.
         if wrong != "n/a" and _number(wrong) >= 1:
