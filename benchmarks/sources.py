@@ -20,7 +20,7 @@ REAL_ROUTING_LOAD = 1.25
 class Source:
     """The software behind one name in the tables' `source` column."""
 
-    publisher: str  # all of a publisher's rows are left out of a fit together
+    publisher: str  # the project or paper; all of its rows are left out of a fit together
     framework: Framework
     selective: str = "selective"  # the planner's mode that is nearest to what it calls selective recomputation
     defaults: Mapping[str, str] = field(default_factory=dict)  # for the columns that its table lacks

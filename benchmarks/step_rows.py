@@ -15,6 +15,7 @@ from costmodels import Cluster, catalogue
 from costmodels.errors import InputError
 from costmodels.hardware import parse_count, parse_positive, unknown_name
 
+DEGREES = ("dp", "tp", "pp", "cp")
 MAX_LAYERS = 1024
 MAX_ACTIONS = 2**20  # micro-batches times chunks
 MOST_VIRTUAL_STAGES = 8  # where a row does not give them
@@ -124,7 +125,7 @@ def read_step(cells: dict[str, str], unlisted: Framework = MEGATRON) -> Step:
     source = SOURCES.get(name.lower(), Source(name, unlisted))
     if _Row(cells).text("framework"):
         source = Source(source.publisher, FRAMEWORKS[_Row(cells).word("framework", *FRAMEWORKS)])
-    row = _Row({**source.defaults, **cells})
+    row = _Row(cells | {column: text for column, text in source.defaults.items() if not _Row(cells).text(column)})
     model, length = _model(row), row.count("seq")
     recipe, passes, devices = _layout(row, model)
     framework, recipe = as_run_by(source.framework, recipe)
@@ -147,7 +148,7 @@ def read_step(cells: dict[str, str], unlisted: Framework = MEGATRON) -> Step:
 
 def _model(row: _Row) -> DecoderConfig:
     name = row.text("model")
-    if name and "layers" not in row.cells:
+    if name and not row.text("layers"):
         base, layers = re.findall(r"^(.*?)(?:-(\d{1,4})layer)?$", name)[0]
         if base not in _NAMED:
             raise unknown_name("model", base, _NAMED)
@@ -161,25 +162,39 @@ def _model(row: _Row) -> DecoderConfig:
         return DecoderConfig(ffn=row.count("ffn", 4 * hidden), positions=row.count("seq"), **sizes, **shape)
     known = next((fields for start, fields in _UNSTATED.items() if name.startswith(start)), {})
     return DecoderConfig(
-        ffn=row.count("dense_ffn", 4 * hidden),
+        ffn=row.count("dense_ffn", 0) or 4 * hidden,
         experts=experts,
         top_k=row.count("top_k"),
         expert_ffn=row.count("expert_ffn"),
         shared_experts=row.count("shared_experts", 0),
         dense_layers=row.count("dense_layers", 0),
-        **sizes,
-        **(_LATENT if row.flag("mla") else known),
+        **(sizes | (_LATENT | {"kv_heads": heads} if row.flag("mla") else known)),
     )
+
+
+def _what_is_left(row: _Row, product: str, known: int) -> int:
+    """Returns the factor that the column `product` has beside `known`, or 1 if either is not given."""
+    return max(1, row.count(product, 0) // known) if known else 1
+
+
+def _degrees(row: _Row) -> list[int]:
+    """Returns `dp`, `tp`, `pp` and `cp`. The first that is empty takes the remaining GPUs, and any other is 1."""
+    degrees = [row.count(column, 1) for column in DEGREES]
+    if empty := [index for index, column in enumerate(DEGREES) if not row.text(column)]:
+        degrees[empty[0]] = _what_is_left(row, "gpus", math.prod(degrees))
+    return degrees
 
 
 def _layout(row: _Row, model: DecoderConfig) -> tuple[Recipe, int, int]:
     """Returns the recipe, the number of micro-batches and the number of devices."""
-    dp, tp, pp, cp = (row.count(column, 1) for column in ("dp", "tp", "pp", "cp"))
-    batch, size, devices = row.count("global_batch"), row.count("micro_batch", 1), dp * tp * pp * cp
+    dp, tp, pp, cp = _degrees(row)
+    devices = dp * tp * pp * cp
     if row.count("gpus", devices) != devices:
         raise InputError(
             f"dp={dp} x tp={tp} x pp={pp} x cp={cp} makes {devices} GPUs, but gpus is {row.count('gpus')}."
         )
+    size = row.count("micro_batch", _what_is_left(row, "global_batch", dp * row.count("grad_accum", 0)))
+    batch = row.count("global_batch", size * dp * row.count("grad_accum") if row.text("grad_accum") else None)
     passes = row.count("grad_accum", math.ceil(batch / (size * dp)))
     if row.text("grad_accum") and batch != size * passes * dp:
         raise InputError(f"global_batch is not micro_batch x grad_accum x dp, which is {size * passes * dp}.")

@@ -106,6 +106,15 @@ def test_steps_are_predicted_from_what_was_run_and_nothing_else(tmp_path, capsys
     assert " ".join(capsys.readouterr().out.split()).count("source b 1 100.0%") == 2
 
 
+@pytest.mark.parametrize("column", ["dp", "tp", "micro_batch", "grad_accum", "global_batch", "gpus"])
+def test_an_empty_cell_follows_from_the_others(column):
+    assert step(tp=2, gpus=4).run == step(**{"tp": 2, "gpus": 4, column: ""}).run
+
+
+def test_an_empty_cell_takes_its_sources_default():
+    assert step(source="torchtitan-2025-06", zero_stage="").run.recipe.zero == 3
+
+
 def test_the_layout_ranked_first_is_held_against_its_own_group():
     times = [("g", 1.0), ("g", 1.5), ("g", 9.0), ("h", 2.0), ("h", 2.2), ("alone", 1.0), ("", 1.0), ("", 5.0)]
     steps = [step(group=group, step_time_s=seconds) for group, seconds in times]
