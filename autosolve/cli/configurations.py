@@ -121,9 +121,16 @@ def _sections(config: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], 
 
 
 def _places(name: str, config: Any, field: str) -> list[tuple[tuple[str, ...], str]]:
-    """Returns each section and field that a name in `--set` stands for. A plain name is also the text model's."""
+    """Returns each section and field that a name in `--set` stands for.
+
+    A plain name is also the text model's, and that of an encoder which has a section beside its decoder's.
+    """
     sections, text, (*given, last) = _sections(config), config.get_text_config(), field.split(".")
-    paths = [tuple(given)] if given else [path for path, section in sections.items() if not path or section is text]
+    paths = [path for path, section in sections.items() if not path or section is text]
+    if given:
+        paths = [tuple(given)]
+    elif ("decoder",) in paths:
+        paths.append(("encoder", "text_config") if ("encoder", "text_config") in sections else ("encoder",))
     places = []
     for path in filter(sections.__contains__, paths):
         section = sections[path]

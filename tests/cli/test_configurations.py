@@ -43,6 +43,11 @@ def test_a_section_that_the_file_leaves_out_or_has_flat_can_be_changed():
     assert (text.num_hidden_layers, text.vocab_size) == (2, 99)
 
 
+def test_plain_fields_reach_an_encoder_beside_the_decoder():
+    config = configuration("model", {"model_type": "t5gemma"}, {"layers": 2})
+    assert (config.encoder.num_hidden_layers, config.decoder.num_hidden_layers) == (2, 2)
+
+
 def test_lists_for_each_layer_follow_the_number_of_layers():
     text = TEXT | {"num_hidden_layers": 2, "moe_layers": [0, 1], "no_rope_layers": [0, 1], "eos_token_id": [1, 2]}
     config = configuration("model", {"model_type": "llama4", "text_config": text}, {"layers": 5}).text_config
