@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from autosolve.report.facts import Comparison, Facts, HandRecipe
-from autosolve.report.summary import WIDTH
+from autosolve.report.summary import WIDTH, factors_text
 from autosolve.report.tables import table
 from autosolve.space.recipes import Recipe
 from costmodels.units import format_bytes, format_seconds
@@ -43,6 +43,8 @@ def comparison_rows(plan: Facts, comparison: Comparison) -> list[list[str]]:
 
 def comparison_notes(plan: Facts, comparison: Comparison) -> list[str]:
     notes, best = [], next(iter(comparison.fitting), None)
+    if best and (factors := factors_text(plan)):  # the recipes have the plan's model, cluster and offload
+        notes.append(f"A real step is likely to take {factors} times as long.")
     if best and best.step_time < 0.99 * plan.step_time:
         if best.recipe.micro_batch or plan.recipe:
             notes.append("A recipe is faster than this plan. Try its flags, or autosolve search.")

@@ -47,6 +47,12 @@ def range_text(likely: Sequence[float]) -> str:
     return f"likely {' to '.join(map(format_seconds, likely))}"
 
 
+def factors_text(plan: Facts) -> str:
+    """Returns the plan's likely range as multiples of its predicted step, or nothing if it has none."""
+    likely = plan._details.step_time_range
+    return " to ".join(f"{seconds / plan.step_time:.2f}" for seconds in likely) if likely and plan.step_time else ""
+
+
 def memory_parts(parts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} {format_bytes(size)}" for name, size in parts.items())
 
@@ -190,7 +196,15 @@ def ranking_text(plans: Sequence[Facts]) -> str:
         ]
         for place, plan in enumerate(plans, 1)
     ]
-    return "\n".join(table(["#", "Step", "Memory", "Devices", "Plan"], rows, (0, 1, 2, 3)))
+    places = defaultdict(list)
+    for place, plan in enumerate(plans, 1):
+        places[factors_text(plan)].append(place)
+    likely = [
+        f"A real step is likely to take {factors} times as long{f' for #{ranks_text(own)}' * (len(places) > 1)}."
+        for factors, own in places.items()
+        if factors
+    ]
+    return "\n".join([*table(["#", "Step", "Memory", "Devices", "Plan"], rows, (0, 1, 2, 3)), *likely])
 
 
 def _mesh_and_description(plan: Facts) -> str:

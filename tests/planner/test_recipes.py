@@ -89,6 +89,7 @@ def test_the_solved_plan_is_no_slower_than_the_recipes():
     others = solved._origin.comparison()
     assert len(others.fitting) == 7 and solved.step_time <= 1.01 * others.fitting[0].step_time
     assert "--dp 2 --tp 2 --zero 3" in comparison_text(solved, others)
+    assert "A real step is likely to take 0." in comparison_text(solved, others)
 
 
 def test_plans_get_slower_as_the_limit_falls_until_none_fits():
