@@ -14,7 +14,9 @@ from autosolve.space.frameworks import FRAMEWORKS
 def add_flags(parser: ArgumentParser) -> None:
     add_model_flags(parser)
     add_option_flags(parser)
-    parser.add_argument("--framework", choices=FRAMEWORKS, help="whose run is judged; default: autosolve's")
+    parser.add_argument(
+        "--framework", type=str.lower, choices=FRAMEWORKS, help="whose run is judged; default: autosolve's"
+    )
     parser.add_argument("--deepspeed", metavar="FILE", type=Path, help="a DeepSpeed configuration; flags override it")
     parser.add_argument(
         "--measured",
@@ -28,7 +30,7 @@ def run(flags: Namespace) -> int:
     from autosolve.diagnosis.throughput import parse_measured
 
     measured = None if flags.measured is None else parse_measured(flags.measured)
-    deepspeed = read_deepspeed(flags.deepspeed) if flags.deepspeed else None
+    deepspeed = read_deepspeed(flags.deepspeed, flags.zero) if flags.deepspeed else None
     options = options_of(flags)
 
     from autosolve.cli.model_spec import ModelSpec
@@ -42,6 +44,6 @@ def run(flags: Namespace) -> int:
     setup = setup_of(options, flags.batch, spec.devices, deepspeed, flags.framework)
     with redirect_stdout(sys.stderr), Progress("Diagnosing") as progress:  # a model may print
         planner = RunPlanner(lambda batch: replace(spec, batch=batch).build("meta"), progress)
-        diagnosis = diagnose(planner, setup, measured, deepspeed.notes if deepspeed else ())
+        diagnosis = diagnose(planner, setup, measured)
     print(json.dumps(as_json(diagnosis), indent=2) if flags.json else as_text(diagnosis))
     return 0

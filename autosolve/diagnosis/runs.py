@@ -38,6 +38,7 @@ class Setup:
     offload: str | None = None  # in the place of the recipe's: DeepSpeed has more kinds
     framework: Framework = AUTOSOLVE
     deepspeed: DeepSpeed | None = None
+    notes: tuple[str, ...] = ()  # what was assumed
 
     @property
     def recipe(self) -> Recipe | None:

@@ -56,6 +56,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "changes": [
             {"kind": kind, "change": text, "gain": gain, "peak_memory": changed.evaluated.peak_memory}
             | _rates(changed, changed.step_time)
+            | {"step_time_range": changed.likely_range}
             for kind, text, changed, gain in diagnosis.changes
         ],
         "notes": list(diagnosis.notes),
@@ -126,6 +127,9 @@ def _measured(diagnosis: Diagnosis) -> list[tuple[str, str]]:
             f"Faster than expected, by a factor of {expected / measured:.1f}. Check the batch, the precision, the "
             "cluster's figures, and which FLOPs were counted."
         )
+    shortest, longest = run.likely_range
+    if diagnosis.verdict != "in line" and shortest <= measured <= longest:
+        verdict += " It is still in the likely range, so the prediction may be what is off."
     return [("Measured", _throughput(run, measured)), ("Verdict", verdict)]
 
 

@@ -49,6 +49,7 @@ def test_a_file_as_people_save_it_reads_as_a_clean_one(read):
         (zero(stage=2, cpu_offload=True), (2, "optimizer")),
         (zero(stage=3, cpu_offload=True, cpu_offload_param=True), (3, "all")),
         (zero(stage=3, offload_optimizer={"device": "none"}, offload_param={}), (3, "none")),
+        (zero(stage=2, offload_optimizer=NVME), (2, "optimizer")),
         (zero(stage=3, offload_optimizer=NVME), (3, "optimizer-nvme")),
         (zero(stage=3, offload_optimizer=NVME, offload_param=CPU), (3, "all-optimizer-nvme")),
     ],
@@ -85,6 +86,15 @@ def test_missing_batch_sizes_follow_from_the_others(read, sizes, expected):
         (zero(stage=2, overlap_comm="auto"), "overlaps", None),
         (zero(stage=3, offload_optimizer=PINNED), "pins_memory", True),
         (zero(stage=3, offload_optimizer=CPU), "pins_memory", False),
+        (zero(stage=3, offload_optimizer=PINNED, offload_param={"pin_memory": False}), "pins_memory", True),
+        (zero(stage=2, cpu_offload=True, cpu_offload_use_pin_memory=True), "pins_memory", True),
+        ({"torch_autocast": {"enabled": "auto", "dtype": "bfloat16"}}, "precision", "bf16"),
+        ({"torch_autocast": {"enabled": True, "dtype": "auto"}, "bf16": {"enabled": True}}, "precision", "bf16"),
+        ({"communication_data_type": "fp32"}, "reduces_in_half", False),
+        ({"expert_parallel": {"enabled": True, "autoep_size": 4}}, "degrees", {"ep": 4}),
+        ({"expert_parallel": {"autoep_size": 4}}, "degrees", {}),
+        ({"pipeline": {"activation_checkpoint_interval": 1}}, "recomputes", True),
+        (zero(stage=2, contiguous_gradients=True), "notes", ()),
         ({"amp": {"enabled": True}}, "precision", "fp16"),
         ({"tensor_parallel": {"autotp_size": 4}, "pipeline": {"stages": 2}}, "degrees", {"tp": 4, "pp": 2}),
         ({"tensor_parallel": {"autotp_size": 0}, "sequence_parallel_size": 2}, "degrees", {"cp": 2}),
@@ -114,11 +124,39 @@ def test_offload_that_the_stage_lacks_is_ignored_with_a_note(read):
 def test_every_other_key_that_may_cost_something_is_named(read):
     free = {"steps_per_print": 10, "fp16": {"enabled": True, "loss_scale_window": 1000}}
     off = {"flops_profiler": {"enabled": False, "detailed": True}, "wall_clock_breakdown": False}
-    costly = {"communication_data_type": "fp32", "of_a_later_version": {"size": 3}}
+    costly = {"disable_allgather": True, "of_a_later_version": {"size": 3}}
     (note,) = read(
         free | off | costly | zero(stage=3, reduce_scatter=False, offload_optimizer=PINNED | {"ratio": 0.3})
     ).notes
-    assert note.endswith(": communication_data_type, of_a_later_version.size, reduce_scatter, offload_optimizer.ratio.")
+    assert note.endswith(": disable_allgather, of_a_later_version.size, reduce_scatter, offload_optimizer.ratio.")
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        (zero(stage=2, zenflow={}), "zenflow"),
+        (zero(stage=3, stage3_max_reuse_distance=0), "stage3_max_reuse_distance"),
+        (zero(stage=3, memory_efficient_linear=False), "memory_efficient_linear"),
+        (zero(stage=3, zero_hpz_partition_size="auto"), "zero_hpz_partition_size"),
+        ({"bf16": {"enabled": "auto", "bf16_optimizer_states": True}}, "bf16.bf16_optimizer_states"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": 0.1, "torch_adam": True}}}, ": optimizer.params.torch_adam"),
+        ({"optimizer": {"type": "OneBitAdam"}}, "OneBitAdam"),
+    ],
+)
+def test_a_key_is_named_also_if_its_value_looks_like_nothing(read, content, named):
+    assert named in read({BATCH: 8} | content).notes[-1]
+
+
+def test_the_stage_is_one_at_which_deepspeed_has_the_offload(read, tmp_path):
+    def stage(offload, file=None, **flags):
+        return setup_of({"recipe": Recipe(offload=offload, **flags)}, None, 4, file, "deepspeed").recipe.zero
+
+    assert [stage(offload) for offload in ("none", "optimizer", "all", "optimizer-nvme")] == [0, 1, 3, 3]
+    assert stage(None, read(zero(stage="auto", offload_optimizer=NVME))) == 3
+    assert stage("all", read(zero(stage=2, offload_param=CPU))) == 3
+    assert read_deepspeed(tmp_path / "ds.json", stage=3).offload == "all"
+    with pytest.raises(InputError, match="Give --zero 3"):
+        stage("all", zero=2)
 
 
 def test_buckets_count_elements(read):

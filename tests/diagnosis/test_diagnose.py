@@ -3,6 +3,7 @@ import json
 import pytest
 
 from autosolve.cli import main
+from tests.rules.checker import only_when_thorough
 
 SMALL = "gpt2 --set layers=2 --set hidden=2048 --set heads=16 --set vocab=512"
 
@@ -81,6 +82,7 @@ def test_the_expected_figures_and_the_gains_are_those_of_plans(diagnose, capsys)
     found = diagnose(f"{flags} --batch 2 --measured {2048 / seconds / 1.1:.0f}tokens/s --json")
     assert (found["step_time"], found["verdict"]) == (seconds, "in line")
     assert found["changes"][0]["gain"] == pytest.approx(2 * seconds / step_time(4) - 1)
+    assert all(own["step_time_range"][0] < own["step_time"] < own["step_time_range"][1] for own in found["changes"])
     text = diagnose(f"{flags} --batch 2 --measured {seconds / 2}s")
     assert "Faster than expected" in text and ["Run", "batch", "2:"] in (line.split()[:3] for line in text.splitlines())
 
@@ -94,8 +96,21 @@ def test_each_framework_is_priced_as_it_runs(diagnose):
     assert all(found["step_time_range"][0] < found["step_time"] < found["step_time_range"][1] for found in (own, fsdp))
 
 
+@only_when_thorough
+def test_a_stage_that_the_file_leaves_open_is_priced_as_one_that_is_named(diagnose, tmp_path):
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": "auto"}}')
+    flags = f"{SMALL} --cluster 4xA100 --seq 16 --memory 500MiB --recompute none --deepspeed {tmp_path}/ds.json --json"
+    left_open, named = diagnose(flags), diagnose(f"{flags} --zero 3")
+    assert (left_open["recipe"]["zero"], left_open["step_time"]) == (3, named["step_time"])
+
+
 @pytest.mark.parametrize(
-    ("flags", "message"), [("--framework fsdp --mesh 2", "--dp"), ("--framework megatron {files}", "Drop one")]
+    ("flags", "message"),
+    [
+        ("--framework fsdp --mesh 2", "--dp"),
+        ("--framework fsdp --offload all-nvme", "only DeepSpeed"),
+        ("--framework megatron {files}", "Drop one"),
+    ],
 )
 def test_flags_that_contradict_the_framework_are_refused(capsys, tmp_path, flags, message):
     assert main(["diagnose", *f"{SMALL} --cluster 2xA100 {flags.format(files=files(tmp_path))}".split()]) == 2
