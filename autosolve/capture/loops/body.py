@@ -16,7 +16,7 @@ from autosolve.capture.loops.scan import Body, BodyCall, scan
 from autosolve.capture.loops.stand_ins import CannotRoll, laid_out_as
 from autosolve.capture.loops.windows import Window, split_subscript
 from autosolve.capture.recorder import Recorder
-from autosolve.capture.state.walk import metadata_of
+from autosolve.capture.state.keys import metadata_of
 
 _REFUSED_FUNCTIONS = frozenset(
     [

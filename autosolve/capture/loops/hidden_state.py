@@ -17,9 +17,9 @@ from torch import Tensor
 
 from autosolve.capture.autocast import autocast_state
 from autosolve.capture.state import Snapshot, Watcher
+from autosolve.capture.state.keys import tensor_state
 from autosolve.capture.state.read_set import mentions_of, origin_of_file
 from autosolve.capture.state.variables import variables_of
-from autosolve.capture.state.walk import tensor_state
 
 # A snapshot cannot look into these, but they hold nothing that an iteration could change and read again.
 _STATELESS = (

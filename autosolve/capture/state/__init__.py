@@ -5,10 +5,10 @@ unchanged, and what the run wrote has to be written again. `Watcher` finds the c
 names that code mentions, and a `Snapshot` holds the values that those names lead to.
 """
 
+from autosolve.capture.state.keys import tensor_key, unsized_tensor_key
 from autosolve.capture.state.read_set import ReadSet
 from autosolve.capture.state.snapshot import QuickCheck, Snapshot, VariableChange
 from autosolve.capture.state.variables import assign
-from autosolve.capture.state.walk import tensor_key, unsized_tensor_key
 from autosolve.capture.state.watcher import Interrupted, Watcher
 
 __all__ = [

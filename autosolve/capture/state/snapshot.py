@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from autosolve import trees
+from autosolve.capture.state.keys import metadata_of, tensor_state
 from autosolve.capture.state.variables import COLLECTIONS, MISSING, assign, builtin_dict_type, is_same, variables_of
-from autosolve.capture.state.walk import StateWalker, metadata_of, tensor_state
+from autosolve.capture.state.walk import StateWalker
 
 _contents = operator.attrgetter("cell_contents")
 

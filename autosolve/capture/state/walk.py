@@ -5,7 +5,6 @@ import gc
 import io
 import itertools
 import logging
-import operator
 import queue
 import random
 import threading
@@ -17,10 +16,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from autosolve import torch_internals, trees
+from autosolve.capture.state.keys import PLAIN, Identity, LongKey, tensor_key, tensor_state, unsized_tensor_key
 from autosolve.capture.state.read_set import CodeOrigin, ReadSet, origin_of_file, origin_of_module
 from autosolve.capture.state.variables import CELLS, COLLECTIONS, CONTENT, COPIED_OWNERS, variables_of
 
@@ -28,7 +27,6 @@ from autosolve.capture.state.variables import CELLS, COLLECTIONS, CONTENT, COPIE
 MAX_UNNAMED_ITEMS = 10_000
 
 _SELF_DESCRIBING = frozenset([bool, int, str, type(None)])
-_PLAIN = (*trees.PLAIN, np.generic)
 _CONTAINERS = (dict, *COLLECTIONS, *CELLS, *COPIED_OWNERS)
 _CACHED_FUNCTION = type(functools.cache(print))
 _WRAPPERS = (
@@ -44,7 +42,6 @@ _WRAPPERS = (
 # Other threads change these, and to use one is input or output.
 _OPAQUE = (logging.Logger, queue.Queue, io.IOBase, random.SystemRandom)
 _TABLES = ("_parameters", "_buffers", "_modules")
-metadata_of = operator.attrgetter("shape", "dtype", "requires_grad")
 
 
 class _Visit(NamedTuple):
@@ -78,30 +75,6 @@ class Record:
         if not self.is_namespace and path.endswith(_TABLES):
             return f"{path.rpartition('.')[0]}.{key}"
         return path if key == CONTENT else f"{path}.{key}" if isinstance(key, str | int) else f"{path}.?"
-
-
-def tensor_key(tensor: Tensor) -> Hashable:
-    """Returns all that a graph can depend on in a tensor."""
-    if nn.parameter.is_lazy(tensor) or tensor.is_nested or tensor.layout is not torch.strided:
-        return None
-    return *metadata_of(tensor), getattr(tensor, "placements", None) or tensor.stride()
-
-
-def unsized_tensor_key(tensor: Tensor) -> Hashable:
-    """Returns a tensor's key without its sizes and strides."""
-    if tensor_key(tensor) is None:
-        return None
-    return tensor.dim(), tensor.dtype, tensor.requires_grad, getattr(tensor, "placements", None), tensor.is_contiguous()
-
-
-def tensor_state(tensor: Tensor, key_of: Callable[[Tensor], Hashable] = tensor_key) -> Hashable:
-    """Returns a tensor's key together with the public attributes that a user has set on it."""
-    attributes = [(name, value) for name, value in vars(tensor).items() if not name.startswith("_")]
-    key = key_of(tensor)
-    return key and (
-        key,
-        *((name, repr(value) if isinstance(value, _PLAIN) else _Identity(value)) for name, value in attributes),
-    )
 
 
 class StateWalker:
@@ -166,7 +139,7 @@ class StateWalker:
 
     @functools.cached_property
     def key(self) -> Hashable:
-        return _Key(tuple(self._tokens))
+        return LongKey(tuple(self._tokens))
 
     def _register(self, path: str, value: Any) -> str:
         if path in self.objects:
@@ -182,7 +155,7 @@ class StateWalker:
         elif id(value) in self.paths:
             self._tokens.append((self.paths[id(value)],))
             self.objects.setdefault(visit.path, value)
-        elif issubclass(kind, _PLAIN):
+        elif issubclass(kind, PLAIN):
             self._tokens += kind, value if isinstance(value, bytes) else repr(value)  # NaN must equal itself
         elif issubclass(kind, tuple | frozenset):
             self._tokens += kind, len(value)
@@ -205,7 +178,7 @@ class StateWalker:
         elif issubclass(kind, type | types.ModuleType):
             self._namespace(visit)
         elif kind is types.FunctionType:
-            self._tokens += _Identity(value.__code__), _Identity(value.__globals__)
+            self._tokens += Identity(value.__code__), Identity(value.__globals__)
             if origin_of_file(value.__code__.co_filename) is CodeOrigin.USER:  # it may hold state without being called
                 self._attributes(vars(value), visit)
             self._when(id(value.__code__), id(value.__code__) in self.read_set.codes, StateWalker._function, visit)
@@ -219,7 +192,7 @@ class StateWalker:
         elif kind in weakref.ProxyTypes:
             self._queue.append(visit._replace(value=_behind(value)))
         elif issubclass(kind, _OPAQUE) or origin_of_module(kind.__module__) is CodeOrigin.AUTOSOLVE:
-            self._tokens.append(_Identity(value))
+            self._tokens.append(Identity(value))
             self.opaque_types.add(kind)
         elif issubclass(kind, _CONTAINERS):
             if issubclass(kind, np.ndarray) and value.dtype.hasobject:
@@ -236,7 +209,7 @@ class StateWalker:
         """Visits a class or a Python module."""
         value, is_class = visit.value, isinstance(visit.value, type)
         origin = origin_of_module(value.__module__ if is_class else vars(value).get("__name__"))
-        self._tokens.append(_Identity(value))
+        self._tokens.append(Identity(value))
         if origin.is_watched or (is_class and issubclass(value, nn.Module)):
             visit = visit._replace(in_library=origin is not CodeOrigin.USER)
             self._attributes(value if is_class else vars(value), visit, may_open=origin is CodeOrigin.USER)
@@ -264,7 +237,7 @@ class StateWalker:
         if has_slots:
             self._attributes(value, visit)
         if attributes is None and not has_slots:
-            self._tokens.append(_Identity(value))
+            self._tokens.append(Identity(value))
             self.opaque_types.add(kind)
         if issubclass(kind, Iterator) and not origin_of_module(kind.__module__).is_watched:
             self.iterators[visit.path.rpartition(".")[2]] = visit.path
@@ -354,8 +327,8 @@ class StateWalker:
         if type(key) in _SELF_DESCRIBING:
             self._tokens.append(key)
         else:
-            self._tokens.append(_Identity(key) if type(key).__hash__ is object.__hash__ else repr(key))
-            self.opaque_types.update(() if isinstance(key, (*_PLAIN, tuple)) else [type(key)])
+            self._tokens.append(Identity(key) if type(key).__hash__ is object.__hash__ else repr(key))
+            self.opaque_types.update(() if isinstance(key, (*PLAIN, tuple)) else [type(key)])
         if type(value) in _SELF_DESCRIBING or isinstance(record.owner, COPIED_OWNERS):
             self._tokens += type(value), value
         else:
@@ -378,29 +351,3 @@ def _is_large(value: Any) -> bool:
     if type(value) is np.ndarray:
         return bool(value.size > MAX_UNNAMED_ITEMS)
     return issubclass(type(value), (dict, tuple, frozenset, *COLLECTIONS)) and len(value) > MAX_UNNAMED_ITEMS
-
-
-class _Identity:
-    """A key that compares by identity. It holds its object, so that the id cannot be reused."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-
-class _Key:
-    """A long tuple that is hashed only once."""
-
-    def __init__(self, tokens: tuple[Any, ...]) -> None:
-        self.tokens, self._hash = tokens, hash(tokens)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and other.tokens == self.tokens
