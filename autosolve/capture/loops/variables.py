@@ -83,6 +83,8 @@ class LoopVariables:
         self._found = set(snapshot.paths)  # the ids of the objects that were there before the iteration
         self.unsets: list[Unset] = []
         for variable in _changed(frame, before, snapshot):
+            if snapshot.is_cache(variable.owner):  # it has filled, and `close` checks that it changes no further
+                continue
             value = variable.get()
             if type(variable.owner) is list and _grew(snapshot.records[id(variable.owner)].before[variable.key], value):
                 self._lists.append(variable.owner)

@@ -79,7 +79,9 @@ class Snapshot(StateWalker):
 
     def undo(self) -> None:
         for change in self.changes():
-            assign(change.owner, change.key, self.records[id(change.owner)].before.get(change.key, MISSING))
+            old = self.records[id(change.owner)].before.get(change.key, MISSING)
+            # A full `lru_cache` reuses the entry that it drops for the new result, so that entry cannot be put back.
+            assign(change.owner, change.key, MISSING if type(old).__name__ == "_lru_list_elem" else old)
 
     def accept_new_tensors(self) -> bool:
         """Accepts variables that hold new tensors like their old ones. Returns whether the key is still valid."""
@@ -109,6 +111,10 @@ class Snapshot(StateWalker):
                     if self.is_in_read_set(record, key) or key in record.followed
                 }
         self._waiting.clear()
+
+    def is_cache(self, owner: Any) -> bool:
+        """Returns whether `owner` is the table of a function with an `lru_cache`."""
+        return any(part is owner for part in gc.get_referents(*self.caches) if type(part) is dict)
 
     def cached_tensors(self) -> list[Tensor]:
         """Returns the tensors that functions with an `lru_cache` hold now."""
