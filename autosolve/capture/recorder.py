@@ -175,14 +175,17 @@ class Recorder(DispatchMode):
         return checks
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Some functions, such as `from_numpy`, get here without being a torch function. Ours are not the model's.
+        around, self.around_function = self.around_function, None
         # The watcher has nothing to see in here, and any profiler halves Python's speed.
-        if not (_CAN_SWITCH_PROFILER and inspect.ismethod(profiler := sys.getprofile())):
-            return self.call(func, *args, **(kwargs or {}))
-        sys.setprofile(None)
+        if is_watched := _CAN_SWITCH_PROFILER and inspect.ismethod(profiler := sys.getprofile()):
+            sys.setprofile(None)
         try:
             return self.call(func, *args, **(kwargs or {}))
         finally:
-            sys.setprofile(profiler)
+            self.around_function = around
+            if is_watched:
+                sys.setprofile(profiler)
 
     def call(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Records an operator, or what it is rewritten to."""

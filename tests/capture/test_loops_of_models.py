@@ -4,6 +4,7 @@ import array
 import collections
 import copy
 import dataclasses
+import functools
 import math
 import random
 import threading
@@ -25,6 +26,7 @@ T = 11
 CASES = []
 QUICK = {"counting_in_a_function", "state_whose_last_values_are_unused", "with_a_hook_on_a_listed_state"}
 QUICK |= {"filtering_by_a_mapped_type", "adding_to_a_transposed_state", "flattening_the_last_state"}
+QUICK |= {"masked_from_a_cache", "scaled_from_numpy"}
 Pair = collections.namedtuple("Pair", "h c")
 
 
@@ -96,6 +98,11 @@ def places():
     return torch.arange(T)
 
 
+@functools.lru_cache(maxsize=8)
+def triangle(size):
+    return torch.ones(size, size, dtype=torch.float64).tril()
+
+
 STEPS = {
     "truncated": lambda m, x, h, t: m.step(h.detach() if t % 4 == 0 else h, x[:, t]),
     "truncated_once": lambda m, x, h, t: m.step(h.detach() if t == T - 3 else h, x[:, t]),
@@ -163,6 +170,10 @@ STEPS = {
     "without_gradients_inside": lambda m, x, h, t: m.step(h, torch.no_grad()(m.step)(h, x[:, t])),
     "shape_of_an_item": lambda m, x, h, t: m.step(h, x[:, t] * x[:, t].stride(0) / 40),
     "in_eval_mode_by_turns": lambda m, x, h, t: m.step(h, x[:, t] * m.a.train(not m.a.training).training),
+    "masked_from_a_cache": lambda m, x, h, t: m.step(h @ triangle(4), x[:, t]),
+    "scaled_from_numpy": lambda m, x, h, t: m.step(h, x[:, t]) * torch.from_numpy(np.linspace(0, 1, 4)),
+    "kalman": lambda m, x, h, t: torch.linalg.solve_ex(m.a.weight + torch.eye(4), (h + x[:, t]).T)[0].T.contiguous(),
+    "crf": lambda m, x, h, t: (h[:, :, None] + m.a.weight + x[:, t, None]).logsumexp(1),
     "scattering": lambda m, x, h, t: m.step(h.scatter(1, h.argmax(1, True), x[:, t, :1]), x[:, t]),
 }
 for name, step in STEPS.items():
