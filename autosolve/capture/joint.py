@@ -69,6 +69,7 @@ def capture(
 
 def trace(call: ModelCall, roles: HookRoles) -> Trace:
     """Captures as often as it takes to learn the roles of new hooks, which are added to `roles`."""
+    modules.refuse_torchscript(call.model)
     named, approach = modules.name_arguments(call.model, call.args, call.kwargs), _Approach()
     on_trial: dict[str, NewObserver] = {}
     refusals = Refusals()
@@ -222,7 +223,6 @@ class _Capture:
         self._forward_sources = len(recorder.sources)
         expected = BackwardRequest(frozenset(name for name in differentiable if loss in (None, name)))
         backward = self._backward(expected)
-        loops.confirm()
         constants = {source: source.constant for source in recorder.sources if source.constant is not None}
         objects = {source_hole(source): tensor for source, tensor in (stand_ins.originals | constants).items()}
         return Trace(

@@ -11,7 +11,7 @@ from torch import nn
 from autosolve import torch_internals, trees
 from autosolve.capture.graph import ModuleOutput, Scope
 from autosolve.capture.recorder import Recorder
-from autosolve.errors import InputError
+from autosolve.errors import CaptureError, InputError
 
 # Where a parallel model keeps what replaces its forward. torch calls the first in place of hooks and forward.
 CALL_OVERRIDE = "_compiled_call_impl"
@@ -34,6 +34,15 @@ def modes_kept(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def refuse_torchscript(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CaptureError(
+                f'Module "{path or type(model).__name__}" is compiled by TorchScript, which hides its code and state '
+                "from capture. Use the plain nn.Module, without torch.jit.script or torch.jit.trace."
+            )
 
 
 def held_tensors(model: nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -140,7 +149,6 @@ def track_scopes(model: nn.Module, recorder: Recorder) -> Iterator[list[ModuleOu
 
     with contextlib.ExitStack() as stack:
         for module in paths:
-            if not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                stack.enter_context(module.register_forward_hook(leave))
+            stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            stack.enter_context(module.register_forward_hook(leave))
         yield outputs

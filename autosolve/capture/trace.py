@@ -142,10 +142,11 @@ class Trace:
     def request_for(self, roots: frozenset[str], watched: frozenset[str]) -> BackwardRequest:
         """Returns the backward to run.
 
-        The expected one also serves fewer roots, with zeros, unless a hook would see.
+        The expected one also serves fewer roots, with zeros, unless a hook would see them. Nor may they enter a rolled
+        loop, where they would give NaN if a derivative is infinite.
         """
-        is_observed = watched or self.backwards[self.expected].effects.steps
-        return self.expected if roots <= self.expected.roots and not is_observed else BackwardRequest(roots, watched)
+        takes_zeros = not (watched or self.backwards[self.expected].effects.steps or self.has_rolled_loops)
+        return self.expected if roots <= self.expected.roots and takes_zeros else BackwardRequest(roots, watched)
 
     def variant(self, request: BackwardRequest) -> GraphVariant:
         if request not in self._variants:

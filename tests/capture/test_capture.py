@@ -162,6 +162,19 @@ def test_a_cache_outside_the_module_ends_up_with_real_values():
     assert model(torch.ones(3, 3)).tolist() == [[1, 0, 0], [1, 1, 0], [1, 1, 1]]
 
 
+def test_a_full_cache_keeps_giving_the_right_results():
+    scale = functools.lru_cache(maxsize=1)(lambda size: float(size))
+    scale(7)
+    graph_of(Function(lambda x: x * scale(len(x))), values(3))
+    assert (scale(7), scale(3)) == (7.0, 3.0)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_is_refused_by_name():
+    with pytest.raises(autosolve.CaptureError, match='"0" is compiled by TorchScript'):
+        graph_of(nn.Sequential(torch.jit.script(nn.Tanh())), values(3))
+
+
 def test_other_threads_run_torch_as_usual_during_a_capture():
     logits, results = torch.randn(3, 4, requires_grad=True), []
 

@@ -69,8 +69,8 @@ class BodyRecorder:
     each iteration reads one part, and *constants*. Its results are the new carries and the values that are stacked.
     """
 
-    def __init__(self, recorder: Recorder, site: Hashable, length: int, on_inexact: Callable[[Hashable], None]) -> None:
-        self.recorder, self.site, self.length, self._on_inexact = recorder, site, length, on_inexact
+    def __init__(self, recorder: Recorder, site: Hashable, length: int) -> None:
+        self.recorder, self.site, self.length = recorder, site, length
         self.graph, self._has_gradients = fx.Graph(), torch.is_grad_enabled()
         self._inputs: dict[Hashable, Input] = {}
         self._made: dict[int, Any] = {}  # what the iteration's calls have returned
@@ -233,68 +233,96 @@ class BodyRecorder:
         stacked = [*self._nodes[carried:], *self.history]
         body = self._body([given.node for given in self.operands], self._nodes[:carried], stacked)
         groups = operands[:carried], operands[carried:first_constant], operands[first_constant:]
-        return self._scan(groups, body, reverse=False)
+        return self._scan(groups, body, self.length, reverse=False)
 
     def backward(self, gradients: Sequence[Any], saved: Sequence[Tensor]) -> list[Tensor | None]:
-        """Records a scan that runs each iteration again, then backward. `saved` are the operands and the history."""
-        backward = self._backward(tuple(at for at in self._differentiable if gradients[at] is not None))
-        carried, count = len(self.carries), len(self.operands)
-        # Autograd skips what gets no gradient. Zeros in its place would give NaN where a derivative is infinite.
-        used = {node for node, gradient in zip(self._nodes, gradients) if gradient is not None}
-        if any(self._nodes[at] not in used or at in backward.unreached for at in backward.roots if at < carried):
-            self._on_inexact(self.site)
-        values = dict(zip([*(given.node for given in self.operands), *self.history], saved))
-        carries = [
-            torch.zeros_like(saved[at]) if gradients[at] is None else gradients[at]
-            for at in backward.roots
-            if at < carried
-        ]
-        sequences = [gradients[at] for at in backward.roots if at >= carried]
-        sequences += [values[node] for node in (*backward.history, *backward.sequences)]
-        constants = [values[node] for node in backward.constants]
-        results = dict(zip(backward.targets, self._scan((carries, sequences, constants), backward.body, reverse=True)))
-        return [results.get(at) for at in range(count)]
+        """Records scans that run each iteration again, then backward. `saved` are the operands and the history.
 
-    def _scan(self, groups: Sequence[Sequence[Tensor]], body: Body, reverse: bool) -> Sequence[Tensor]:
-        results: Sequence[Tensor] = primitive(self.recorder, scan, *map(list, groups), body, self.length, reverse)
+        Autograd skips what gets no gradient, and zeros in its place would give NaN where a derivative is infinite. So
+        each iteration has a scan of its own until the carries that get a gradient stay the same.
+        """
+        carried, first_constant = len(self.carries), len(self.carries) + len(self.sequences)
+        values = dict(zip([*(given.node for given in self.operands), *self.history], saved))
+        roots = [at for at in self._differentiable if gradients[at] is not None]
+        of_stacks = {at: gradients[at] for at in roots if at >= carried}
+        # Zeros are harmless for a carry that is also another result, which has a gradient.
+        of_carries = {
+            at: gradients[at] if at in roots else torch.zeros_like(saved[at])
+            for at in self._differentiable
+            if at < carried and any(self.results[at] is self.results[root] for root in roots)
+        }
+        totals: dict[int, Tensor] = {}
+        end = self.length
+        while end and (of_carries or of_stacks):
+            backward = self._backward((*of_carries, *of_stacks))
+            start = 0 if backward.repeats else end - 1
+            found = self._scan_backward(backward, [*of_carries.values()], [*of_stacks.values()], values, start, end)
+            of_carries = {at: gradient for at, gradient in found.items() if at < carried}
+            for at in sorted(found.keys() - of_carries.keys()):
+                gradient = found[at]
+                if at < first_constant and end - start < self.length:
+                    gradient = torch.slice_scatter(torch.zeros_like(saved[at]), gradient, 0, start, end)
+                totals[at] = totals[at] + gradient if at in totals else gradient
+            end = start
+        return list(map((of_carries | totals).get, range(len(self.operands))))
+
+    def _scan_backward(
+        self,
+        backward: "_BodyBackward",
+        of_carries: list[Tensor],
+        of_stacks: list[Tensor],
+        values: dict[fx.Node, Tensor],
+        start: int,
+        end: int,
+    ) -> dict[int, Tensor]:
+        """Records backward for the iterations from `start` to `end`. Returns the operands' gradients by position."""
+        if not backward.targets:
+            return {}
+        sequences = [*of_stacks, *(values[node] for node in (*backward.history, *backward.sequences))]
+        if end - start < self.length:
+            sequences = [sequence[start:end] for sequence in sequences]
+        constants = [values[node] for node in backward.constants]
+        if backward.repeats:
+            results = self._scan((of_carries, sequences, constants), backward.body, end - start, reverse=True)
+            return dict(zip(backward.targets, results))
+        # Other carries get a gradient than had one, so these enter and leave as sequences of one item.
+        sequences = [*(gradient[None] for gradient in of_carries), *sequences]
+        results = self._scan(([], sequences, constants), backward.body, 1, reverse=True)
+        return {at: result[0] if at < len(self.carries) else result for at, result in zip(backward.targets, results)}
+
+    def _scan(self, groups: Sequence[Sequence[Tensor]], body: Body, length: int, reverse: bool) -> Sequence[Tensor]:
+        results: Sequence[Tensor] = primitive(self.recorder, scan, *map(list, groups), body, length, reverse)
         return results
 
     def _backward(self, roots: tuple[int, ...]) -> "_BodyBackward":
-        """Returns the iteration's backward from these results, and from all carries that it reaches."""
+        """Returns the iteration's backward from the results at these positions."""
         if roots not in self._backwards:
             with self._recording(), torch.autocast("cpu", enabled=False):
-                tangents, gradients, unreached = self._differentiate(roots)
-            carried = len(self.carries)
-            if reached := {at for at in gradients if at < carried} - set(roots):
-                return self._backward(tuple(sorted({*roots, *reached})))
+                tangents, gradients = self._differentiate(roots)
             live = _ancestors(list(gradients.values()), self._draws)
             groups = self.carries, self.sequences, self.constants
             carries, sequences, constants = ([given.node for given in group if given.node in live] for group in groups)
             history = [*carries, *filter(live.__contains__, self._draws)]
             ends = itertools.pairwise(itertools.accumulate(map(len, groups), initial=0))
-            carried_on, stacked, summed = (
+            carried, stacked, summed = (
                 [node for at, node in gradients.items() if start <= at < end] for start, end in ends
             )
-            body = self._body([*tangents, *history, *sequences, *constants], carried_on, stacked, summed, len(roots))
-            self._backwards[roots] = _BodyBackward(
-                body, roots, list(gradients), unreached, history, sequences, constants
-            )
+            repeats = all((at in roots) == (at in gradients) for at in range(len(self.carries)))
+            if not repeats:
+                carried, stacked = [], carried + stacked
+            body = self._body([*tangents, *history, *sequences, *constants], carried, stacked, summed, len(roots))
+            self._backwards[roots] = _BodyBackward(body, list(gradients), repeats, history, sequences, constants)
         return self._backwards[roots]
 
-    def _differentiate(self, roots: tuple[int, ...]) -> tuple[list[fx.Node], dict[int, fx.Node], set[int]]:
-        """Returns placeholders for the roots' gradients, the operands' gradients by position, and which have none."""
+    def _differentiate(self, roots: tuple[int, ...]) -> tuple[list[fx.Node], dict[int, fx.Node]]:
+        """Returns placeholders for the roots' gradients, and by position the gradients that the operands get."""
         outputs = [self.results[at] for at in roots]
         tangents = [self._placeholder(TensorSpec.dense(output.shape, output.dtype)) for output in outputs]
         leaves = {at: given.leaf for at, given in enumerate(self.operands) if given.leaf.requires_grad}
         given = [tangent for _, tangent in tangents]
         found = torch.autograd.grad(outputs, list(leaves.values()), given, retain_graph=True, allow_unused=True)
-        gradients = {
-            at: self.recorder.traced(torch.zeros_like(leaf) if gradient is None else gradient).node
-            for (at, leaf), gradient in zip(leaves.items(), found)
-            if gradient is not None or (at in roots and at < len(self.carries))
-        }
-        unreached = set(range(len(self.operands))) - {at for at, each in zip(leaves, found) if each is not None}
-        return [node for node, _ in tangents], gradients, unreached
+        gradients = {at: self.recorder.traced(each).node for at, each in zip(leaves, found) if each is not None}
+        return [node for node, _ in tangents], gradients
 
     def _body(
         self,
@@ -321,12 +349,11 @@ class BodyRecorder:
 
 @dataclass(frozen=True)
 class _BodyBackward:
-    """An iteration's backward. The numbers are positions among the forward scan's results (`roots`) or operands."""
+    """An iteration's backward from some of its results."""
 
     body: Body
-    roots: tuple[int, ...]
-    targets: list[int]  # the operands that get a gradient
-    unreached: set[int]  # those that autograd gives none, although a carry among them gets zeros
+    targets: list[int]  # the positions of the operands that get a gradient
+    repeats: bool  # whether it reaches the very carries that it starts from, and so also serves the iteration before
     history: list[fx.Node]  # the carries and random draws that it reads, which forward keeps for each iteration
     sequences: list[fx.Node]
     constants: list[fx.Node]

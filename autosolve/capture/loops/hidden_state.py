@@ -5,20 +5,21 @@ import functools
 import itertools
 import logging
 import pickle
-import random
 import re
 import types
 from collections.abc import Hashable, Iterator
 from types import CodeType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from autosolve.capture.autocast import autocast_state
+from autosolve.capture.loops.purity import is_pure_class, is_pure_function
 from autosolve.capture.state import Snapshot, Watcher
 from autosolve.capture.state.keys import tensor_state
-from autosolve.capture.state.read_set import mentions_of, origin_of_file
+from autosolve.capture.state.read_set import CodeOrigin, mentions_of, origin_of_file, origin_of_module
 from autosolve.capture.state.variables import variables_of
 
 # A snapshot cannot look into these, but they hold nothing that an iteration could change and read again.
@@ -33,9 +34,9 @@ _HANDLER_STARTS = frozenset(["PUSH_EXC_INFO", "SETUP_FINALLY"])
 
 
 def global_state() -> Hashable:
-    """Returns torch's modes and the host's random generators, which no snapshot holds."""
-    generators = random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast_state(), generators
+    """Returns torch's modes and seed, and NumPy's global generator, which no snapshot holds."""
+    generator = pickle.dumps(np.random.get_state(legacy=False))
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast_state(), torch.initial_seed(), generator
 
 
 def may_use_hidden_state(watcher: Watcher) -> bool:
@@ -45,6 +46,7 @@ def may_use_hidden_state(watcher: Watcher) -> bool:
         watcher.io
         or snapshot.iterators
         or not all(map(_is_stateless, snapshot.opaque_types))
+        or not all(map(_is_pure, _reachable_objects(watcher)))
         or _has_reordered_a_dict(snapshot)
         or _has_changed_attributes_of_tensors(snapshot)
         or id(Tensor.__hash__.__code__) in codes  # a tensor's hash is its identity
@@ -64,6 +66,21 @@ def _is_of_the_model(code: CodeType) -> bool:
 
 def _is_stateless(kind: type) -> bool:
     return kind is object or issubclass(kind, _STATELESS) or kind.__module__.partition(".")[0] in _STATELESS_PACKAGES
+
+
+def _reachable_objects(watcher: Watcher) -> Iterator[Any]:
+    """Yields the objects that an iteration can get at, and what it names in the standard library's modules."""
+    for value in watcher.snapshot.objects.values():
+        yield value
+        if type(value) is types.ModuleType and origin_of_module(value.__name__) is CodeOrigin.PYTHON:
+            yield from map(vars(value).get, watcher.mentioned)
+
+
+def _is_pure(value: Any) -> bool:
+    """Returns whether an object runs no impure C. A profiler misses operators, and calls by `partial` or `map`."""
+    if issubclass(type(value), types.BuiltinFunctionType):
+        return is_pure_function(value)
+    return not issubclass(type(value), type) or is_pure_class(value)
 
 
 def _has_reordered_a_dict(snapshot: Snapshot) -> bool:

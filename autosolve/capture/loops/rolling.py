@@ -16,6 +16,7 @@ from autosolve.capture.effects import EffectLog
 from autosolve.capture.loops.body import BodyRecorder, TensorValue
 from autosolve.capture.loops.hidden_state import global_state, may_identify_stand_ins, may_use_hidden_state
 from autosolve.capture.loops.iterables import CUTS, Items, Iterables
+from autosolve.capture.loops.purity import is_pure_function
 from autosolve.capture.loops.shadowing import ShadowedBuiltins
 from autosolve.capture.loops.stand_ins import CannotRoll, Index, Row, Stack, join_rows
 from autosolve.capture.loops.variables import LoopVariables
@@ -85,12 +86,6 @@ class LoopRoller:
         if site := self._wrongly_rolled():
             raise CannotRoll(site)
         self._to_leave_unchanged.clear()
-        self.confirm()
-
-    def confirm(self) -> None:
-        """Raises `CannotRoll` if the rest of forward, or backward so far, may have been changed by rolling a loop."""
-        if self._inexact:
-            raise CannotRoll(self._inexact[0])
 
     def _wrongly_rolled(self) -> Hashable:
         """Returns a site that must stay unrolled, given what forward has done since its loop, if there is one."""
@@ -99,7 +94,9 @@ class LoopRoller:
         if self._with_live_stand_ins():
             gc.collect()
         changed = (site for site, value in self._to_leave_unchanged if not value.is_current(self.recorder))
-        return next(itertools.chain(self._to_join.values(), changed), None) or self._with_live_stand_ins()
+        return (
+            next(itertools.chain(self._inexact, self._to_join.values(), changed), None) or self._with_live_stand_ins()
+        )
 
     def _with_live_stand_ins(self) -> Hashable:
         return next((site for site, reference in self._to_drop if reference() is not None), None)
@@ -197,8 +194,9 @@ class LoopRoller:
 
     @contextlib.contextmanager
     def _watching(self, frame: FrameType, variables: dict[str, Any]) -> Iterator[Watcher]:
-        """Watches all Python state that an iteration can reach."""
-        watcher = Watcher(Snapshot(ReadSet()), Recorder.__torch_dispatch__.__code__)
+        """Watches all Python state that an iteration can reach, and takes any impure built-in function as I/O."""
+        unwatched = Recorder.__torch_dispatch__.__code__
+        watcher = Watcher(Snapshot(ReadSet()), unwatched, does_io=lambda function: not is_pure_function(function))
         for name, value in variables.items():
             watcher.snapshot.add(name, value)
         self._watchers.append(watcher)
@@ -215,7 +213,7 @@ class LoopRoller:
         recorder, site = self.recorder, index.site
         called = {path: len(names) for path, names in recorder.functions.items()}
         invariants = self._count_effects(), len(recorder.sources), global_state()
-        self._body = body = BodyRecorder(recorder, site, len(index.values), self._inexact.append)
+        self._body = body = BodyRecorder(recorder, site, len(index.values))
         # Our own torch functions, before and after the iteration, are none of the body's calls.
         recorder.around_function = None
         outer = recorder.switch_graph(body.graph)

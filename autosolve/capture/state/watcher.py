@@ -30,6 +30,11 @@ _IO_CODE = {
 _TENSOR_TEXT = torch.Tensor.__repr__.__code__
 
 
+def _does_io(function: Any) -> bool:
+    owner = function.__self__
+    return (function is print or type(owner) in _IO_TYPES or id(owner) in _IO_OWNERS) and function not in _HARMLESS
+
+
 class Interrupted(BaseException):
     """Stops a hook that is being tried out before it does input or output. No `except Exception` catches it."""
 
@@ -38,10 +43,17 @@ class Watcher:
     """Extends a snapshot with what each function may read, before it runs, so that it has the values from before.
 
     `unwatched` is code, such as the recorder's, beneath which nothing is of the model. So is all code in
-    `unwatched_packages`.
+    `unwatched_packages`. `does_io` tells which built-in functions count as input or output.
     """
 
-    def __init__(self, snapshot: Snapshot, unwatched: CodeType, unwatched_packages: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        unwatched: CodeType,
+        unwatched_packages: tuple[str, ...] = (),
+        does_io: Callable[[Any], bool] = _does_io,
+    ) -> None:
+        self._does_io = does_io
         self._unwatched_packages = tuple(f"{name}." for name in unwatched_packages)
         self.snapshot, self.read_set, self._unwatched = snapshot, snapshot.read_set, unwatched
         self.io: str | None = None  # the first input or output, and where
@@ -116,10 +128,8 @@ class Watcher:
                 self.on_call(frame)
             if id(frame.f_code) not in self._done:
                 self._enter(frame)
-        elif event == "c_call":
-            owner = called.__self__
-            if (called is print or type(owner) in _IO_TYPES or id(owner) in _IO_OWNERS) and called not in _HARMLESS:
-                self._note_io(frame, called.__qualname__)
+        elif event == "c_call" and self._does_io(called):
+            self._note_io(frame, called.__qualname__)
 
     def _resume(self) -> None:
         self._paused_in = None
