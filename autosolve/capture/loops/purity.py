@@ -1,7 +1,6 @@
 """Lists the code written in C that is known to keep no state which a snapshot cannot see. All other such code may."""
 
 import builtins
-import collections
 import contextvars
 import re
 import sys
@@ -26,7 +25,7 @@ _PURE_FUNCTIONS = frozenset(
 _PURE_CLASSES = frozenset(
     [
         *(value for value in (*vars(builtins).values(), *vars(types).values()) if isinstance(value, type)),
-        *(type(view) for table in ({}, collections.OrderedDict[str, int]()) for view in (table.keys(), table.items())),
+        *(type({}.keys()), type({}.items())),
         *(re.Pattern, re.Match, contextvars.ContextVar, threading.local, *weakref.ProxyTypes),
     ]
 )
