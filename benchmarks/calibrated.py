@@ -85,16 +85,13 @@ def peer_steppers(model: nn.Module, batch: Batch) -> dict[str, Step]:
     return dict(zip(PEERS, (stepper(replicated, local), stepper(sharded, local))))
 
 
-def measure(name: str, file: Path, hardware: autosolve.Cluster, steps: int) -> list[Row]:
+def measure(name: str, file: Path, steps: int) -> list[Row]:
+    """Calibrates the hardware just before the steps and the operators just after, since a machine's speed may drift."""
     spec = spec_of(name)
     torch.manual_seed(0)
     model, (tokens,), kwargs = spec.build("cpu")
     batch = {"input_ids": tokens.to(world.device()), "labels": kwargs["labels"].to(world.device())}
-    by_hand = recipes(spec.devices, len(tokens))
-    flags = ["--model", spec.name, "--batch", spec.batch, "--seq", spec.seq]
-    flags += [f"--set={field}={value}" for field, value in spec.changes.items()]
-    for fields in by_hand.values():
-        operators = calibrate(file, *flags, *(f"--{key.replace('_', '-')}={value}" for key, value in fields.items()))
+    by_hand, hardware = recipes(spec.devices, len(tokens)), calibrate(file)
 
     def planned(label: str, cluster: autosolve.Cluster) -> autosolve.Plan:
         if label == SOLVED:
@@ -103,22 +100,26 @@ def measure(name: str, file: Path, hardware: autosolve.Cluster, steps: int) -> l
 
     rows, steppers = {label: Row() for label in (*by_hand, SOLVED, *PEERS)}, peer_steppers(model, batch)
     for label in (*by_hand, SOLVED):
-        plan = planned(label, operators)
+        plan = planned(label, hardware)
         steppers[label] = stepper(plan.apply(copy.deepcopy(model)), batch, is_scheduled=bool(plan._details.layers))
         rows[label] = {"predicted": plan.step_time, "amounts_to": plan._details.amounts_to}
-        # A recipe leaves little to choose, so the plan that is not run is all but the same.
-        rows[label] |= {} if label == SOLVED else {"from_hardware_alone": planned(label, hardware).step_time}
     time_rounds(steppers, 2)
     for label, seconds in (rounds := time_rounds(steppers, steps)).items():
         # Within a round, the machine's load is about the same for both.
         over = statistics.median(solved / other for solved, other in zip(rounds[SOLVED], seconds))
         rows[label] = {"measured": statistics.median(seconds), "solved_over_this": over} | rows[label]
+    flags = ["--model", spec.name, "--batch", spec.batch, "--seq", spec.seq]
+    flags += [f"--set={field}={value}" for field, value in spec.changes.items()]
+    for label, fields in by_hand.items():
+        operators = calibrate(file, *flags, *(f"--{key.replace('_', '-')}={value}" for key, value in fields.items()))
+        # A recipe leaves little to choose, so this plan is all but the one that ran.
+        rows[label]["with_timed_operators"] = planned(label, operators).step_time
     return [{"model": name, "plan": label, **row} for label, row in rows.items()]
 
 
 def summary(rows: list[Row]) -> str:
     lines = []
-    for column in ("predicted", "from_hardware_alone"):
+    for column in ("predicted", "with_timed_operators"):
         errors = [row[column] / row["measured"] - 1 for row in rows if column in row]
         lines.append(
             f"{column}: mean error {statistics.fmean(map(abs, errors)):.1%} over {len(errors)} plans "
@@ -137,13 +138,13 @@ def on_rank(out: Path, name: str, steps: int) -> None:
     world.start()
     is_first = dist.get_rank() == 0
     with tempfile.TemporaryDirectory() as folder:
-        hardware = calibrate(file := Path(folder, "cluster.toml"))
-        rows = [row for model in MODELS for row in measure(model, file, hardware, steps)]
+        files = [Path(folder, f"{index}.toml") for index in range(len(MODELS))]
+        rows = [row for model, file in zip(MODELS, files) for row in measure(model, file, steps)]
         if is_first:
             table = Table(out / f"{name}.csv")
             for row in rows:
                 table.add(**row)
-            shutil.copy(file, out / f"{name}.toml")
+            shutil.copy(files[-1], out / f"{name}.toml")
             print(summary(rows), flush=True)
 
 

@@ -61,6 +61,7 @@ class CostModel:
         # The host's time to launch a kernel or a collective from eager PyTorch, through modules and autograd.
         self.eager_seconds = max(device.eager_latency for device in self._devices)
         self.eager_network_efficiency = min(machine.eager_network_efficiency for machine in machines.values())
+        self.collective_latency = max(machine.collective_latency for machine in machines.values())
         self.has_measured_operators = any(device.name in cluster.operators for device in self._devices)
 
         self._kernels: dict[Kernel, float] = {}
@@ -162,7 +163,7 @@ class CostModel:
 
     def core_seconds(self, nbytes: float) -> float:
         """Returns the seconds for which a collective over the network keeps a rank from computing."""
-        return nbytes / self._link_rate if self.device_type == "cpu" else 0.0
+        return self.collective_latency + nbytes / self._link_rate if self.device_type == "cpu" else 0.0
 
     def machines_along(self, axes: tuple[int, ...]) -> int:
         """Returns the most machines that a group along `axes` spans."""

@@ -36,7 +36,8 @@ def deepspeed_notes(evaluated: EvaluatedConfig) -> list[str]:
     """Returns what the DeepSpeed configuration of an NVMe plan cannot say."""
     if not Offload(evaluated.config.offload).on_disk:
         return []
-    recipe, notes = solved_recipe(evaluated), []
+    recipe = solved_recipe(evaluated)
+    notes = ["The step lacks what DeepSpeed adds to it. For that, run diagnose with --framework deepspeed."]
     if others := [f"{name}={size}" for name in ("tp", "cp", "pp") if (size := getattr(recipe, name) or 1) > 1]:
         notes.append(f"The DeepSpeed configuration covers only the data parallelism, and not {', '.join(others)}.")
     if recipe.zero != 3:

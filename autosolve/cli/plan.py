@@ -61,7 +61,7 @@ def run(flags: Namespace) -> int:
         explanation = plan.explain(flags.explain)
         show(f"\n{explanation}", {"explain": explanation})
     if flags.compare and (comparison := plan._origin.comparison()):
-        show(f"\n{comparison_text(plan, comparison)}", comparison_json(comparison))
+        show(f"\n{comparison_text(plan, comparison)}", comparison_json(plan, comparison))
     if flags.html:
         plan.to_html(flags.html)
     if flags.json:

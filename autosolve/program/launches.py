@@ -10,6 +10,9 @@ from autosolve.space.strategies import Splitting, Strategy
 from costmodels.kernels import Kernel, Loop, Matmul
 from costmodels.model import CostModel
 
+# In each step the hosts compare their programs, and then their batches or their outputs' gradients, and share the loss.
+EXCHANGES_A_STEP = 3
+
 
 def kernel_of(item: Item, program: Program) -> Kernel | None:
     """Returns the item's kernel, or `None` if it is a view or no operator."""
@@ -24,6 +27,9 @@ class Host:
     def __init__(self, program: Program, costs: CostModel) -> None:
         self._program, self._seconds_a_launch = program, program.framework.host_slowdown * costs.eager_seconds
         self._is_the_device = costs.device_type == "cpu"
+        # These exchanges touch no GPU, whose host is ahead of it anyway.
+        meets_others = self._is_the_device and costs.cluster.size > 1 and program.framework.is_own
+        self.seconds_a_step = meets_others * EXCHANGES_A_STEP * costs.collective_latency
         self._fused = {member for fusion in program.fusions for member in fusion.members[:-1]}
         self._kernels_in = functools.cache(self._count_in)
 

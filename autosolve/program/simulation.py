@@ -111,8 +111,10 @@ def simulate_program(
     runs = {kind: tuple(instructions) for kind, instructions in instructions_of(program, list(counts)).items()}
     distinct = {run: _seconds_by_part(list(run), costs) for run in set(runs.values())}
     host = Host(program, costs)
-    delays = {run: host.delay(run, sum(by_part.values())) for run, by_part in distinct.items()}
-    parts = {kind: distinct[run] | {"compute": distinct[run]["compute"] + delays[run]} for kind, run in runs.items()}
+    by_run = {run: host.delay(run, sum(by_part.values())) for run, by_part in distinct.items()}
+    delays = {kind: by_run[run] for kind, run in runs.items()}
+    delays[next(iter(counts))] += host.seconds_a_step
+    parts = {kind: distinct[run] | {"compute": distinct[run]["compute"] + delays[kind]} for kind, run in runs.items()}
     seconds = {
         name: float(sum(count * parts[kind][name] for kind, count in counts.items()))
         for name in ("compute", "copies", "communication")
@@ -139,7 +141,7 @@ def simulate_program(
         action_seconds,
         inputs,
         accumulation=peak.accumulation,
-        launch_delay=sum(count * delays[runs[kind]] for kind, count in counts.items()),
+        launch_delay=sum(count * delays[kind] for kind, count in counts.items()),
     )
 
 
@@ -203,7 +205,8 @@ def _simulate_offloaded(
             with_moves["disk"] = instructions
         for name, included in with_moves.items():
             parts[name] = max(0.0, sum(_seconds_by_part(included, costs).values()) - sum(parts.values()))
-        parts["compute"] += (delay := launcher.delay(instructions, sum(parts.values())))
+        delay = launcher.delay(instructions, sum(parts.values())) + (0 if action_seconds else launcher.seconds_a_step)
+        parts["compute"] += delay
         launch_delay += counts[kind] * delay
         added = (
             instruction

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from autosolve.report.facts import Comparison, Facts, HandRecipe
-from autosolve.report.summary import WIDTH, factors_text
+from autosolve.report.summary import WIDTH, factors_text, likely_factors
 from autosolve.report.tables import table
 from autosolve.space.recipes import Recipe
 from costmodels.units import format_bytes, format_seconds
@@ -25,9 +25,13 @@ def flags_of(recipe: Recipe) -> str:
     return " ".join(f"--{name} {value}".rstrip() for name, value in values.items() if value not in (None, "none"))
 
 
-def comparison_json(comparison: Comparison) -> dict[str, Any]:
+def comparison_json(plan: Facts, comparison: Comparison) -> dict[str, Any]:
+    factors = likely_factors(plan)  # the recipes have the plan's model, cluster and offload
     return {
-        "compare": list(map(asdict, comparison.fitting)),
+        "compare": [
+            asdict(solved) | {"step_time_range": [factor * solved.step_time for factor in factors]}
+            for solved in comparison.fitting
+        ],
         "compare_too_large": list(map(asdict, comparison.too_large)),
         "compare_left_out": list(map(asdict, comparison.left_out)),
     }
@@ -43,7 +47,7 @@ def comparison_rows(plan: Facts, comparison: Comparison) -> list[list[str]]:
 
 def comparison_notes(plan: Facts, comparison: Comparison) -> list[str]:
     notes, best = [], next(iter(comparison.fitting), None)
-    if best and (factors := factors_text(plan)):  # the recipes have the plan's model, cluster and offload
+    if best and (factors := factors_text(plan)):
         notes.append(f"A real step is likely to take {factors} times as long.")
     if best and best.step_time < 0.99 * plan.step_time:
         if best.recipe.micro_batch or plan.recipe:

@@ -47,10 +47,13 @@ def range_text(likely: Sequence[float]) -> str:
     return f"likely {' to '.join(map(format_seconds, likely))}"
 
 
-def factors_text(plan: Facts) -> str:
+def likely_factors(plan: Facts) -> list[float]:
     """Returns the plan's likely range as multiples of its predicted step, or nothing if it has none."""
-    likely = plan._details.step_time_range
-    return " to ".join(f"{seconds / plan.step_time:.2f}" for seconds in likely) if likely and plan.step_time else ""
+    return [seconds / plan.step_time for seconds in plan._details.step_time_range or () if plan.step_time]
+
+
+def factors_text(plan: Facts) -> str:
+    return " to ".join(f"{factor:.2f}" for factor in likely_factors(plan))
 
 
 def memory_parts(parts: Mapping[str, int]) -> str:

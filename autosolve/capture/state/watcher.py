@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import queue
+import random
 import socket
 import sys
 import time
@@ -27,6 +28,7 @@ _IO_CODE = {
     id(function.__code__): function.__qualname__
     for function in (logging.Logger.handle, queue.Queue.put, queue.Queue.get)
 }
+_SEEDING = random.Random.seed.__code__
 _TENSOR_TEXT = torch.Tensor.__repr__.__code__
 
 
@@ -146,6 +148,9 @@ class Watcher:
             self._paused_in, self._before_import = frame, self.snapshot.changes()
         elif id(code) in _IO_CODE:
             self._note_io(frame, _IO_CODE[id(code)])
+        elif code is _SEEDING:
+            if frame.f_locals["a"] is None:  # the seed then comes from the operating system
+                self._note_io(frame, "random.Random()")
         elif code is _TENSOR_TEXT:
             if self._is_trying:
                 raise Interrupted
