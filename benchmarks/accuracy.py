@@ -92,7 +92,7 @@ def _write_predictions(path: Path, rows: list[dict[str, str]], predicted: Mappin
     write_csv(path, [*kept, *predicted], lines)
 
 
-def _plot(panels: Mapping[str, list[Point]], path: Path) -> str:
+def plot_predictions(panels: Mapping[str, list[Point]], path: Path) -> str:
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -175,7 +175,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         _write_predictions(out, rows, predictions.columns)
         if panels := {quantity: points for quantity, points in predictions.panels.items() if points}:
             print(predictions.report)
-            print(_plot(panels, out.with_name(out.name.removesuffix(".csv") + ".png")))
+            print(plot_predictions(panels, out.with_name(out.name.removesuffix(".csv") + ".png")))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from zlib import crc32
 import numpy as np
 from scipy import optimize
 
-from benchmarks.accuracy import KINDS, exit_on_bad_input, step_report
+from benchmarks.accuracy import KINDS, Point, exit_on_bad_input, plot_predictions, step_report
 from benchmarks.fit import FOLDS, STEP_CONSTANTS, write_constants
 from benchmarks.measurements import parse_rows, read_cells
 from benchmarks.step_rows import Step, read_step
@@ -19,6 +19,7 @@ from benchmarks.steps import simulate
 from benchmarks.tallies import StepConstants, Tally
 from costmodels import catalogue
 from costmodels.errors import InputError
+from costmodels.files import check_writable
 from costmodels.fitting import Constants
 from costmodels.hardware import parse_count
 
@@ -114,16 +115,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fit_steps", description=__doc__)
     parser.add_argument("tables", type=Path, nargs="+", help="CSV files of steps")
     parser.add_argument("--out", type=Path, default=catalogue.FITTED_FILE, help="default: the package's fitted.toml")
+    parser.add_argument("--plot", type=Path, help="a PNG file for the predictions with the source left out")
     parser.add_argument("--processes", type=parse_count, help="default: one for each core, up to 8")
     arguments = parser.parse_args(argv)
     with exit_on_bad_input(parser):
         steps = [step for path in arguments.tables for step in parse_rows(read_cells(path), read_step) if step.measured]
         if not steps:
             raise InputError("No row has a step_time_s, so there is nothing to fit.")
-        report_and_write(steps, simulate([step.run for step in steps], Tally.of, arguments.processes), arguments.out)
+        for path in filter(None, (arguments.out, arguments.plot)):
+            check_writable(path)
+        tallies = simulate([step.run for step in steps], Tally.of, arguments.processes)
+        report_and_write(steps, tallies, arguments.out, arguments.plot)
 
 
-def report_and_write(steps: Sequence[Step], tallies: Sequence[Tally], out: Path) -> None:
+def report_and_write(steps: Sequence[Step], tallies: Sequence[Tally], out: Path, plot: Path | None = None) -> None:
     constants, by_publisher = fit(steps, tallies), left_out(steps, tallies, [step.publisher for step in steps])
     for title, predicted in (
         ("With the whole source left out", by_publisher),
@@ -132,6 +137,11 @@ def report_and_write(steps: Sequence[Step], tallies: Sequence[Tally], out: Path)
     ):
         print(f"== {title}", step_report(steps, predicted), "", sep="\n")
     write_constants(out, constants | {"ranges": likely_ranges(steps, by_publisher)}, of_steps=True)
+    if plot:
+        panels: dict[str, list[Point]] = {}
+        for step, seconds in zip(steps, by_publisher):
+            panels.setdefault(f"step time (s), {step.kind}", []).append((step.publisher, step.measured or 0.0, seconds))
+        print(plot_predictions(panels, plot))
 
 
 if __name__ == "__main__":

@@ -118,6 +118,14 @@ def test_large_kernels_come_near_the_peaks_and_never_pass_them(name):
     assert 0.7 < GB / costs.kernel(Stream(GB)) / costs.cluster.machines[0].device.memory_bandwidth <= 1
 
 
+def test_a_cpu_reads_a_thin_products_weight_before_it_multiplies():
+    costs, device = model("cpu"), Cluster.load("cpu").machines[0].device
+    thin = Matmul(1, 8, 4096, 4096, "float32")
+    multiplying = thin.flops / (device.peak_flops("float32") * device.matmul_efficiency)
+    reading = 4 * 4096**2 / (device.memory_bandwidth * device.matmul_memory_efficiency)
+    assert costs.device_seconds(thin) == pytest.approx(multiplying + reading, rel=0.01)
+
+
 def test_launch_cost_is_separable():
     gpu, cpu = model("H100"), model("cpu")
     assert gpu.device_seconds(Stream(8)) < gpu.kernel(Stream(8)) == gpu.launch_seconds

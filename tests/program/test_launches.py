@@ -4,6 +4,7 @@ import pytest
 
 import autosolve
 from autosolve import Cluster, Recipe
+from autosolve.program.launches import EXCHANGES_A_STEP
 from autosolve.space.frameworks import AUTOSOLVE
 from tests.stages import stack
 
@@ -44,3 +45,21 @@ def test_a_cpu_rank_computes_while_it_waits_for_a_slow_network():
     node = {"device": "cpu", "count": 2, "network_bandwidth": "500Mbit/s"}
     _, plan = step_time(node, optimizer="sgd", recipe=Recipe(zero=0))
     assert plan._details.seconds["communication"] < 0.6 * sum(sent.seconds for sent in plan.collectives)
+
+
+def test_cpu_ranks_pay_for_their_checks_of_each_other_once_a_step():
+    def seconds(latency):
+        node = {"device": "cpu", "devices": 2, "collective_latency": latency}
+        _, plan = step_time(node, recipe=Recipe(zero=0, micro_batch=1024))
+        return plan._details.seconds["compute"]
+
+    assert seconds("11ms") - seconds("1ms") == pytest.approx(EXCHANGES_A_STEP * 10e-3)
+
+
+def test_a_slow_host_gets_fewer_collectives():
+    def planned(latency):
+        cluster = Cluster.from_dict({"nodes": [{"device": "A100", "devices": 8, "eager_latency": latency}]})
+        return autosolve.plan(*stack(24, *[2048] * 3, rows=8192), cluster=cluster, recipe=Recipe(zero=3))
+
+    fast, slow = (sum(sent.count for sent in planned(latency).collectives) for latency in (0, "2ms"))
+    assert slow < 0.6 * fast

@@ -135,6 +135,14 @@ def _a_generator_that_the_model_holds_moves_on():
         twins(lambda: Small(lambda self, x: self.layers(x) * next(self.schedule), schedule=itertools.count(1)))
 
 
+def _a_generator_without_a_seed_is_made_in_every_call():
+    for make in (random.Random, np.random.default_rng):
+        model, _ = twins(lambda make=make: Small(lambda self, x: self.layers(x) * (make().random() < 2)))
+        before = captures(model)
+        model(rows()), model(rows())
+        assert captures(model) == before + 2
+
+
 def _stored_tensors_are_real_and_pass_gradients():
     def stash(self, x):
         hidden = self.first(x).tanh()
@@ -325,6 +333,7 @@ def _micro_batches_repeat_what_they_can():
         _a_new_tensor_needs_no_new_capture,
         _counts_go_on,
         _a_generator_that_the_model_holds_moves_on,
+        _a_generator_without_a_seed_is_made_in_every_call,
         _stored_tensors_are_real_and_pass_gradients,
         _a_forward_without_backward_is_let_go,
         _buffers_may_be_made_and_grow,
