@@ -13,7 +13,7 @@ _OTHER_WIDTH = "its image features have another width than the text model"
 
 
 class UnusableTower(InputError):
-    """The vision tower feeds no tokens of the text, or has sizes that do not fit, as in some default configs."""
+    """The vision tower's sizes do not fit each other or the text model, as in some of transformers' own defaults."""
 
 
 class Images(NamedTuple):
@@ -29,7 +29,7 @@ def images_of_sample(name: str, model: Any, count: int, side: int | None) -> Ima
     try:
         model = model if hasattr(model, "get_image_features") else model.base_model
         if getattr(model.config, "image_token_id", None) is None or not hasattr(model, "get_image_features"):
-            raise RuntimeError("its text has no tokens that stand for an image's features")
+            raise ValueError("its text has no tokens that stand for an image's features")
         takes = inspect.signature(model.get_image_features).parameters
         if "image_grid_thw" in takes:
             return _patches(model, count, side or DEFAULT_SIDE)

@@ -49,10 +49,10 @@ def solve_stage(spec: StageSpec, budget: Budget) -> StagePlan | Infeasible | Tim
     # A further plan is begun only while there is time to emit and simulate it.
     budget = replace(budget, needs_plan=False, deadline=budget.deadline - (time.monotonic() - began) / 4)
     with contextlib.suppress(OutOfBudget):
-        price = _launch_price(plan)
+        first = plan
         for factor in LAUNCH_FACTORS[: 1 if budget.is_quick else None]:
             if _is_host_bound(plan):
-                launches = overlap.pricing(pricing.exposed_fraction, pricing.charge, factor * price)
+                launches = overlap.pricing(pricing.exposed_fraction, pricing.charge, factor * _launch_price(first))
                 plan = _solved_again(plan, ilp, launches, budget)
         if not (budget.is_quick or _is_host_bound(plan)):
             plan = _with_better_fraction(plan, ilp, overlap, budget)

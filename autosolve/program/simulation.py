@@ -112,8 +112,7 @@ def simulate_program(
     distinct = {run: _seconds_by_part(list(run), costs) for run in set(runs.values())}
     host = Host(program, costs)
     by_run = {run: host.delay(run, sum(by_part.values())) for run, by_part in distinct.items()}
-    delays = {kind: by_run[run] for kind, run in runs.items()}
-    delays[next(iter(counts))] += host.seconds_a_step
+    delays = {kind: by_run[run] + (index == 0) * host.seconds_a_step for index, (kind, run) in enumerate(runs.items())}
     parts = {kind: distinct[run] | {"compute": distinct[run]["compute"] + delays[kind]} for kind, run in runs.items()}
     seconds = {
         name: float(sum(count * parts[kind][name] for kind, count in counts.items()))
@@ -187,7 +186,7 @@ def _simulate_offloaded(
     offload, last = program.offload, program.once()[1]
     seconds = dict.fromkeys(("compute", "copies", "communication", "host transfers", "disk", "optimizer"), 0.0)
     action_seconds, launcher, launch_delay = {}, Host(program, costs), 0.0
-    for kind, instructions in instructions_of(program, list(counts)).items():
+    for index, (kind, instructions) in enumerate(instructions_of(program, list(counts)).items()):
         # The host link and the disk are each charged what their moves add to the action's time.
         without_moves = [
             instruction
@@ -205,7 +204,7 @@ def _simulate_offloaded(
             with_moves["disk"] = instructions
         for name, included in with_moves.items():
             parts[name] = max(0.0, sum(_seconds_by_part(included, costs).values()) - sum(parts.values()))
-        delay = launcher.delay(instructions, sum(parts.values())) + (0 if action_seconds else launcher.seconds_a_step)
+        delay = launcher.delay(instructions, sum(parts.values())) + (index == 0) * launcher.seconds_a_step
         parts["compute"] += delay
         launch_delay += counts[kind] * delay
         added = (

@@ -83,6 +83,9 @@ def test_recipe_flags_bring_the_mesh_and_compare_lists_the_others(cli):
         0.5,
     )
     assert sorted(other["recipe"]["zero"] for other in found["compare"]) == [0, 0, 2, 3]
+    assert all(
+        low < other["step_time"] < high for other in found["compare"] for low, high in [other["step_time_range"]]
+    )
     assert "--dp 2 --zero 3" in cli("plan", *flags, "--compare")[1]
 
 

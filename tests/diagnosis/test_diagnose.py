@@ -58,7 +58,7 @@ def test_parameters_in_host_memory_beside_an_optimizer_on_the_disk(diagnose, tmp
     ("flags", "bottleneck", "change"),
     [
         ("--cluster 1xA100 --batch 16", "compute", "precision"),
-        ("--cluster 1xA100 --batch 1 --seq 16 --precision bf16", "memory", "batch"),
+        ("--cluster 1xA100 --set hidden=4096 --batch 1 --seq 16 --precision bf16", "memory", "batch"),
         ("--cluster 2xRTX-4090 --set hidden=1024 --tp 2 --batch 16 --precision bf16", "link", "tp"),
         ("--cluster 1xT4+1xT4 --zero 3 --batch 2 --seq 16 --precision fp16", "network", "zero"),
         ("--cluster 1xA100 --offload optimizer --precision bf16", "host", "offload"),

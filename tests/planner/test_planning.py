@@ -167,7 +167,8 @@ def test_data_parallelism_sends_only_gradients_and_in_the_dtype_asked_for():
 
 def test_tensor_parallelism_with_a_split_vocabulary_moves_no_weight_and_no_logits():
     model, inputs = decoder(batch=1, seq=256, hidden=4096, ffn=16384, vocab=65536)
-    plan = autosolve.plan(model, inputs, cluster="8xH100", mesh=(8,), precision="bf16")
+    cluster = '[[nodes]]\ndevice = "H100"\neager_latency = 0'  # gathered logits would save a usual host some launches
+    plan = autosolve.plan(model, inputs, cluster=cluster, mesh=(8,), precision="bf16")
     columns = ["embedding", "lm_head", "layers.0.attention.q", "layers.0.mlp.up"]
     assert {plan.placements[f"{name}.weight"] for name in columns[1:]} == {(Shard(0),)}
     assert (

@@ -59,7 +59,7 @@ def test_cpu_ranks_pay_for_their_checks_of_each_other_once_a_step():
 def test_a_slow_host_gets_fewer_collectives():
     def planned(latency):
         cluster = Cluster.from_dict({"nodes": [{"device": "A100", "devices": 8, "eager_latency": latency}]})
-        return autosolve.plan(*stack(24, *[2048] * 3, rows=8192), cluster=cluster, recipe=Recipe(zero=3))
+        return autosolve.plan(*stack(8, *[2048] * 65, rows=8192), cluster=cluster, recipe=Recipe(zero=3))
 
-    fast, slow = (sum(sent.count for sent in planned(latency).collectives) for latency in (0, "2ms"))
+    fast, slow = (len(planned(latency).collectives) for latency in (0, "2ms"))
     assert slow < 0.6 * fast
