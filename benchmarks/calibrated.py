@@ -13,7 +13,7 @@ import os
 import shutil
 import statistics
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,14 @@ import autosolve
 from autosolve import cli
 from autosolve.cli.local_ranks import LocalRanks
 from autosolve.cli.model_spec import ModelSpec
+from autosolve.plans import plan_file
 from autosolve.runtime import world
 from benchmarks.accuracy import exit_on_bad_input
 from benchmarks.rounds import Batch, Step, stepper, time_rounds
 from benchmarks.tables import Table
 from benchmarks.two_hosts import run_on_two_hosts
+from costmodels.errors import InputError
+from costmodels.hardware import parse_count
 from costmodels.units import parse_bandwidth
 
 Row = dict[str, Any]
@@ -43,7 +46,8 @@ MODELS = {
     "GPT": ("tiny-gpt", _SHARED | {"hidden": 256}, 4, 128),
     "Llama, large weights": ("tiny-llama", _SHARED | {"hidden": 512, "ffn": 1408}, 4, 32),
 }
-GPU_SCALE = 8  # a GPU gets models that are this many times as wide and as deep, on sequences as many times as long
+# GPUs get larger models. All seven ways to train one are in memory at once, which takes about 30 GiB on each of two.
+GPU_FACTORS = {"layers": 2, "hidden": 4, "ffn": 4, "vocab": 4, "length": 8}
 SOLVED, PEERS = "solved", ("DDP", "FSDP2")
 
 
@@ -58,9 +62,9 @@ def recipes(ranks: int, batch: int) -> dict[str, dict[str, Any]]:
 
 def spec_of(name: str) -> ModelSpec:
     preset, sizes, samples, length = MODELS[name]
-    scale, ranks = GPU_SCALE if world.device().type == "cuda" else 1, dist.get_world_size()
-    sizes = {key: size * (scale if key in ("layers", "hidden", "ffn", "vocab") else 1) for key, size in sizes.items()}
-    return ModelSpec(preset, sizes, samples * ranks, length * scale, ranks)
+    factors, ranks = GPU_FACTORS if world.device().type == "cuda" else {}, dist.get_world_size()
+    sizes = {key: size * factors.get(key, 1) for key, size in sizes.items()}
+    return ModelSpec(preset, sizes, samples * ranks, length * factors.get("length", 1), ranks)
 
 
 def calibrate(file: Path, *flags: object) -> autosolve.Cluster:
@@ -72,6 +76,13 @@ def calibrate(file: Path, *flags: object) -> autosolve.Cluster:
     return autosolve.Cluster.from_dict(
         world.broadcast(None if dist.get_rank() else autosolve.Cluster.load(file).to_dict())
     )
+
+
+def first_ranks_plan(make: Callable[[], autosolve.Plan]) -> autosolve.Plan:
+    """Plans on one rank for all, since what a search finds within its time limit differs between ranks."""
+    with world.raising_on_all_ranks("planning"):
+        text = "" if dist.get_rank() else plan_file.to_text(make())
+    return autosolve.Plan(**plan_file.from_text(world.broadcast(text), "rank 0's message"))
 
 
 def peer_steppers(model: nn.Module, batch: Batch) -> dict[str, Step]:
@@ -95,8 +106,9 @@ def measure(name: str, file: Path, steps: int) -> list[Row]:
 
     def planned(label: str, cluster: autosolve.Cluster) -> autosolve.Plan:
         if label == SOLVED:
-            return autosolve.search(model, (), batch, cluster=cluster)[0]
-        return autosolve.plan(model, (), batch, cluster=cluster, recipe=autosolve.Recipe(**by_hand[label]))
+            return first_ranks_plan(lambda: autosolve.search(model, (), batch, cluster=cluster)[0])
+        recipe = autosolve.Recipe(**by_hand[label])
+        return first_ranks_plan(lambda: autosolve.plan(model, (), batch, cluster=cluster, recipe=recipe))
 
     rows, steppers = {label: Row() for label in (*by_hand, SOLVED, *PEERS)}, peer_steppers(model, batch)
     for label in (*by_hand, SOLVED):
@@ -136,12 +148,14 @@ def summary(rows: list[Row]) -> str:
 
 def on_rank(out: Path, name: str, steps: int) -> None:
     world.start()
-    is_first = dist.get_rank() == 0
+    if (ranks := dist.get_world_size()) % 2:
+        raise InputError(f"Two of the recipes split the ranks in half, and this job has {ranks}. Start an even number.")
+    with world.raising_on_all_ranks(f"making the folder {out}"):
+        table = None if dist.get_rank() else Table(out / f"{name}.csv")
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{index}.toml") for index in range(len(MODELS))]
         rows = [row for model, file in zip(MODELS, files) for row in measure(model, file, steps)]
-        if is_first:
-            table = Table(out / f"{name}.csv")
+        if table:
             for row in rows:
                 table.add(**row)
             shutil.copy(files[-1], out / f"{name}.toml")
@@ -151,20 +165,22 @@ def on_rank(out: Path, name: str, steps: int) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.calibrated", description=__doc__)
     parser.add_argument("--links", nargs="+", default=[], metavar="RATE", help="as in 1Gbit/s; needs Linux and root")
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--steps", type=parse_count, default=9)
     parser.add_argument("--out", type=Path, default=Path("results"), help="a folder for the CSV and the cluster file")
     parser.add_argument("--name", default="calibrated", help="of those files")
     flags = parser.parse_args(argv)
     with exit_on_bad_input(parser):
+        if flags.links and "RANK" in os.environ:
+            raise InputError("--links starts its own two ranks. Leave it out, or run the benchmark without torchrun.")
         for text, rate in [(text, parse_bandwidth(text)) for text in flags.links]:
             print(f"On a link of {text}", flush=True)
             name = f"{flags.name}-{8 * rate / 1e6:.0f}Mbit"
             run_on_two_hosts(__spec__.name, [f"--steps={flags.steps}", f"--out={flags.out}", f"--name={name}"], rate)
-    if "RANK" in os.environ:
-        on_rank(flags.out, flags.name, flags.steps)
-    elif not flags.links:
-        with LocalRanks(2) as ranks:
-            ranks.run(on_rank, flags.out, flags.name, flags.steps)
+        if "RANK" in os.environ:
+            on_rank(flags.out, flags.name, flags.steps)
+        elif not flags.links:
+            with LocalRanks(2) as ranks:
+                ranks.run(on_rank, flags.out, flags.name, flags.steps)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import shutil
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 
 from costmodels.errors import InputError
@@ -12,22 +15,27 @@ _ADDRESSES = ("10.0.0.1", "10.0.0.2")  # which exist only inside the namespaces
 _NETWORK = "10.0.0.0/24"
 _LINK = "link0"
 _BURST_BYTES = 2**16  # that pass at full speed after a pause
+_PROGRAMS = "ip", "tc", "taskset"
+_ADVICE = (
+    "A slowed link needs Linux, iproute2, util-linux and root. Without them, leave out --links, or start the benchmark "
+    "with torchrun on two machines."
+)
 
 
 def _command(*words: str) -> None:
     try:
         subprocess.run(words, check=True, capture_output=True, text=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise InputError(
-            f"`{' '.join(words)}` failed: {str(getattr(error, 'stderr', error)).strip()} A slowed link needs Linux, "
-            "iproute2 and root. Without them, leave out --links, or start the benchmark with torchrun on two machines."
-        ) from None
+    except subprocess.CalledProcessError as error:
+        raise InputError(f"`{' '.join(words)}` failed: {error.stderr.strip().rstrip('.')}. {_ADVICE}") from None
 
 
 @contextlib.contextmanager
 def _namespaces(bytes_a_second: float) -> Iterator[list[str]]:
     names = [f"autosolve-{os.getpid()}-{index}" for index in range(len(_ADDRESSES))]
     with contextlib.ExitStack() as stack:
+        # Namespaces outlive their process, so one that is told to end must first delete them.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.signal(number, lambda caught, _: sys.exit(128 + caught)))
         for name in names:
             _command("ip", "netns", "add", name)
             stack.callback(_command, "ip", "netns", "delete", name)
@@ -48,6 +56,8 @@ def run_on_two_hosts(module: str, arguments: Sequence[str], bytes_a_second: floa
 
     Each host has cores of its own. Otherwise Linux wakes a receiver on its sender's core, and one waits for the other.
     """
+    if missing := [program for program in _PROGRAMS if not shutil.which(program)]:
+        raise InputError(f"The PATH lacks {', '.join(missing)}. {_ADVICE}")
     cores = sorted(os.sched_getaffinity(0))
     common = {"MASTER_ADDR": _ADDRESSES[0], "MASTER_PORT": "29500", "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": _LINK}
     common |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -59,6 +69,13 @@ def run_on_two_hosts(module: str, arguments: Sequence[str], bytes_a_second: floa
             command = ["ip", "netns", "exec", name, "taskset", "-c", own, sys.executable, "-m", module, *arguments]
             ranks.append(stack.enter_context(subprocess.Popen(command, env=variables)))
             stack.callback(ranks[-1].kill)
-        for process in ranks:
-            if process.wait():
-                raise ChildProcessError(f"A rank of {module} ended with status {process.returncode}.")
+        _wait_for(ranks, module)
+
+
+def _wait_for(ranks: Sequence[subprocess.Popen[bytes]], module: str) -> None:
+    """Raises as soon as any rank fails, since the other would wait for it for half an hour."""
+    while (statuses := [process.poll() for process in ranks]) != [0] * len(ranks):
+        for rank, status in enumerate(statuses):
+            if status:
+                raise ChildProcessError(f"Rank {rank} of {module} ended with status {status}.")
+        time.sleep(0.2)
