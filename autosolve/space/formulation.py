@@ -102,7 +102,7 @@ class Formulation:
         other = copy.copy(self)
         other.pricing, other.router = pricing, self.router.with_launch_price(pricing.launch_price)
         is_all = other.router is not self.router
-        affected = [chain for group, chain in self._priced if is_all or is_affected(group.values[0])]
+        affected = dict.fromkeys(chain for group, chain in self._priced if is_all or is_affected(group.values[0]))
         variables = (point.variable for chain in affected for point in chain.intermediates.values())
         builder = other._chain_builder(lambda _: next(variables))
         other._priced = [

@@ -1,11 +1,14 @@
 """Our own plans pay the host's time and the network's efficiency that other frameworks' steps are priced with."""
 
 import pytest
+import torch
 
 import autosolve
 from autosolve import Cluster, Recipe
+from autosolve.models import Decoder, preset
 from autosolve.program.launches import EXCHANGES_A_STEP
 from autosolve.space.frameworks import AUTOSOLVE
+from tests.parity import check_model
 from tests.stages import stack
 
 
@@ -63,3 +66,15 @@ def test_a_slow_host_gets_fewer_collectives():
 
     fast, slow = (len(planned(latency).collectives) for latency in (0, "2ms"))
     assert slow < 0.6 * fast
+
+
+def launch_price_of_a_checked_plan():
+    def build():
+        tokens = torch.randint(257, (8, 8))
+        return Decoder(preset("tiny-llama", layers=1)).double(), (tokens, tokens), {}
+
+    return check_model(build, None, cluster="2xH100", recipe=Recipe(zero=3))._decisions.launch_price
+
+
+def test_a_plan_with_priced_launches_runs_its_collectives_and_gives_the_gradients_of_one_process(ranks):
+    assert all(ranks(2).run(launch_price_of_a_checked_plan))

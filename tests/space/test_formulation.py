@@ -61,14 +61,14 @@ def test_the_objective_is_the_time_of_the_emitted_program(name):
         assert seconds > device_seconds(simulation)
 
 
-@pytest.mark.parametrize("num_micro_batches", [1, 4])
-def test_a_repriced_formulation_equals_a_new_one(num_micro_batches):
+@pytest.mark.parametrize("num_micro_batches, launch_price", [(1, 0.0), (4, 0.0), (4, 1e-4)])
+def test_a_repriced_formulation_equals_a_new_one(num_micro_batches, launch_price):
     spec, budget = stage_of(decoder(4), cluster="4xH100", mesh=(2, 2), precision="bf16")
     spec, overlap = replace(spec, micro_batching=MicroBatching(num_micro_batches)), overlap_model(spec)
     first = formulate(spec, budget, {}, overlap.pricing(0.04, charge=1e-5)).formulation
     before = first.problem(None)
-    repriced = first.repriced(overlap.pricing(0.8)).problem(None)
-    fresh = formulate(spec, budget, {}, overlap.pricing(0.8)).formulation.problem(None)
+    repriced = first.repriced(pricing := overlap.pricing(0.8, launch_price=launch_price)).problem(None)
+    fresh = formulate(spec, budget, {}, pricing).formulation.problem(None)
     for seed in range(4):
         picks = solver.sample(fresh, np.random.default_rng(seed))
         assert solver.evaluate(repriced, picks) == solver.evaluate(fresh, picks) != solver.evaluate(before, picks)
