@@ -32,6 +32,7 @@ from autosolve.runtime.guarded_inputs import GuardedInputs
 from autosolve.runtime.kernels import KernelCache, check_compiler
 from autosolve.runtime.prepared import STORED, CommonProgram, PreparedCall, Runnable
 from autosolve.runtime.programs import GeneralProgram, ProgramCache, exact_key, general_key
+from autosolve.runtime.replicas import CALLS_BETWEEN_CHECKS, equalize_replicas
 from autosolve.runtime.resizing import Dimensions
 from autosolve.runtime.shards import gathered
 from autosolve.runtime.traces import BoundTrace, TraceCache
@@ -116,7 +117,7 @@ class BaseRunner(abc.ABC, Generic[Runnable]):
         self.with_hooks, self._guarded_inputs = False, GuardedInputs()
         self.eager_calls: EagerCalls | None = None  # set inside `unshard_by_block`
         self._programs = ProgramCache[Runnable]()
-        self.kernels = KernelCache()
+        self.kernels, self._calls = KernelCache(), 0
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Makes all further programs compiled ones. It takes the arguments of `nn.Module.compile`, and needs none."""
@@ -208,6 +209,14 @@ class BaseRunner(abc.ABC, Generic[Runnable]):
 
         A change on one rank that the graph does not show, as for logging, does no harm.
         """
+        prepared = self._prepare(args, kwargs, with_hooks)
+        self._calls += 1  # only now, when the ranks are known to be making the same call
+        if self._calls % CALLS_BETWEEN_CHECKS == 0:
+            with without_dispatch_modes():
+                equalize_replicas(self.model.parameters(), self.world.device)
+        return prepared
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], with_hooks: bool) -> PreparedCall[Runnable]:
         self._check_not_unsharding()
         call = ModelCall(self.model, args, kwargs, self.precision, torch.is_grad_enabled(), with_hooks)
         call = self._guarded_inputs.gathered_for(call)
@@ -217,7 +226,7 @@ class BaseRunner(abc.ABC, Generic[Runnable]):
         except ShardedInputRead as read:
             self.agreement.before_forward(None, None)
             self._guarded_inputs.learn(call, read.name)
-            return self.prepare(args, kwargs, with_hooks)
+            return self._prepare(args, kwargs, with_hooks)
         except Exception:
             self.agreement.before_forward(None, None)
             with raising_on_all_ranks("capturing the model"):
@@ -232,7 +241,7 @@ class BaseRunner(abc.ABC, Generic[Runnable]):
     ) -> PreparedCall[Runnable]:
         """Prepares a call when some rank lacks the program, or the ranks disagree."""
         if self._guarded_inputs.learn(call):  # which also hears of a rank on which capture has failed
-            return self.prepare(tuple(call.args), dict(call.kwargs), call.with_hooks)
+            return self._prepare(tuple(call.args), dict(call.kwargs), call.with_hooks)
         while True:
             sites = bound.trace.sites
             is_new = self.traces.learn(gather((self.traces.roles.observers, sites)), sites)
