@@ -5,10 +5,14 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.tensor import Replicate
 
 import autosolve
+from autosolve.runtime.replicas import equalize_replicas
+from autosolve.torch_internals import local_of
 from tests.standin.device import A100
 from tests.standin.job import distance, never_waiting, start
 from tests.standin.test_steps import RECIPES, Stack
@@ -61,3 +65,17 @@ def test_scaling_clipping_and_edits_keep_to_the_right_devices(gpus, name):
 
 def test_a_fused_optimizer_on_the_host_gets_the_scale_there(gpus):
     gpus(2).run(train, "offload", fused=True)
+
+
+def equalize(offload):
+    device, x = start(A100), torch.randn(8, 8)
+    options = {"recipe": autosolve.Recipe(tp=2, offload=offload), "pins": {"*.bias": [Replicate()]}}
+    model = autosolve.parallelize(Stack(), (x,), cluster="2xA100", **options)
+    shard = local_of(model.blocks[0][0].bias).data.fill_(dist.get_rank() + 1)
+    equalize_replicas(model.parameters(), device)
+    assert shard.tolist() == [1] * 8
+
+
+@pytest.mark.parametrize("offload", ["none", "optimizer"])
+def test_replicas_are_compared_and_sent_on_the_device(gpus, offload):
+    gpus(2).run(equalize, offload)
