@@ -5,6 +5,7 @@ The model is Hugging Face's Llama. Compiled, the peers have torch.compile on eve
 
 import argparse
 import copy
+import gc
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -111,6 +112,7 @@ def new_lengths(compiles: bool, rounds: int) -> Row:
     for length in FIRST_LENGTHS * 2:
         step(batch_of(model, 4, length))
     batches = [batch_of(model, 4, length) for length in NEW_LENGTHS]
+    gc.collect()  # what earlier cases left is not this one's to pay for
     first, again = ([step(batch) for batch in batches] for _ in range(2))
     _, low, high = median_and_interval([new / old for new, old in zip(first, again)])
     seconds = {"autosolve": sum(first) / len(first), "lengths_again": sum(again) / len(again)}

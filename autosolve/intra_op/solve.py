@@ -24,10 +24,13 @@ from autosolve.intra_op.overlap import traffic_of
 from autosolve.intra_op.programs import build_plan
 from autosolve.intra_op.spec import Budget, Infeasible, StagePlan, StageSpec, TimedOut
 from autosolve.program.instructions import Launch, LocalReshard
+from autosolve.program.launches import Host
 from autosolve.space.overlap import EXPOSED_FRACTIONS, OverlapModel, OverlapPricing
 
 LIGHT_LOAD = 0.7  # the ratio of traffic to other work under which more traffic could be hidden
-LAUNCH_FACTORS = 1, 4  # on the price of a launch, for as long as the device still waits
+LAUNCH_FACTORS = 1, 4  # on the price of a launch, for as long as that gains and the device still waits
+# Of a step, in launches of redistributions. Below it, solving again gained up to 3% and planned up to 5 times as long.
+MIN_RESHARDING_FRACTION = 0.05
 
 
 def solve_stage(spec: StageSpec, budget: Budget) -> StagePlan | Infeasible | TimedOut:
@@ -54,17 +57,21 @@ def solve_stage(spec: StageSpec, budget: Budget) -> StagePlan | Infeasible | Tim
             if _is_host_bound(plan):
                 launches = overlap.pricing(pricing.exposed_fraction, pricing.charge, factor * _launch_price(first))
                 plan = _solved_again(plan, ilp, launches, budget)
+            if plan.simulation.step_time > (1 - WORTH_A_SOLVE) * first.simulation.step_time:
+                break
         if not (budget.is_quick or _is_host_bound(plan)):
             plan = _with_better_fraction(plan, ilp, overlap, budget)
     return plan
 
 
 def _is_host_bound(plan: StagePlan) -> bool:
-    """Returns whether the device waits for launches that another solution could save."""
-    spec, simulation = plan.spec, plan.simulation
-    waits = spec.costs.device_type != "cpu" and simulation.launch_delay > WORTH_A_SOLVE * simulation.step_time
-    reshards = any(isinstance(instruction, Launch | LocalReshard) for instruction in plan.program.instructions)
-    return waits and reshards and spec.options.framework.is_own
+    """Returns whether the device waits for launches that another solution could save. A loop's are not among them."""
+    spec, step = plan.spec, plan.simulation.step_time
+    if spec.costs.device_type == "cpu" or not spec.options.framework.is_own:
+        return False
+    reshards = [item for item in plan.program.instructions if isinstance(item, Launch | LocalReshard)]
+    launching = Host(plan.program, spec.costs).delay(reshards, 0.0) * spec.micro_batching.num_micro_batches
+    return plan.simulation.launch_delay > WORTH_A_SOLVE * step and launching > MIN_RESHARDING_FRACTION * step
 
 
 def _launch_price(plan: StagePlan) -> float:
