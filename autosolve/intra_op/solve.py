@@ -28,7 +28,7 @@ from autosolve.program.launches import Host
 from autosolve.space.overlap import EXPOSED_FRACTIONS, OverlapModel, OverlapPricing
 
 LIGHT_LOAD = 0.7  # the ratio of traffic to other work under which more traffic could be hidden
-LAUNCH_FACTORS = 1, 4  # on the price of a launch, for as long as that gains and the device still waits
+LAUNCH_FACTORS = 1, 4  # on the price of a launch, for as long as the device still waits
 # Of a step, in launches of redistributions. Below it, solving again gained up to 3% and planned up to 5 times as long.
 MIN_RESHARDING_FRACTION = 0.05
 
@@ -57,8 +57,6 @@ def solve_stage(spec: StageSpec, budget: Budget) -> StagePlan | Infeasible | Tim
             if _is_host_bound(plan):
                 launches = overlap.pricing(pricing.exposed_fraction, pricing.charge, factor * _launch_price(first))
                 plan = _solved_again(plan, ilp, launches, budget)
-            if plan.simulation.step_time > (1 - WORTH_A_SOLVE) * first.simulation.step_time:
-                break
         if not (budget.is_quick or _is_host_bound(plan)):
             plan = _with_better_fraction(plan, ilp, overlap, budget)
     return plan
