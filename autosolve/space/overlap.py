@@ -81,7 +81,8 @@ class OverlapModel:
         return self.pricing(self._first_fraction, self._charge)
 
     def pricing(self, exposed_fraction: float, charge: float = 0.0, launch_price: float = 0.0) -> OverlapPricing:
-        hidden, bare = (Overlap(exposed, True, charge, launch_price) for exposed in (exposed_fraction, 1.0))
+        bare = Overlap(bucketed=True, charge=charge, launch_price=launch_price)
+        hidden = bare._replace(exposed=exposed_fraction)
         overlaps = {key: hidden if is_hideable else bare for key, is_hideable in self._is_hideable.items()}
         return OverlapPricing(exposed_fraction, charge, overlaps, self._moving, launch_price)
 

@@ -1,6 +1,5 @@
-"""Records one iteration of a loop in a graph of its own, and calls `scan` on it forward and backward."""
+"""Records one iteration of a loop in a graph of its own, and checks that it can stand for all the others."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,8 +10,7 @@ from torch import Tensor, fx
 
 from autosolve import torch_internals
 from autosolve.capture.calls import TensorSpec
-from autosolve.capture.composites import primitive
-from autosolve.capture.loops.scan import Body, BodyCall, scan
+from autosolve.capture.loops.scan_recorder import ScanRecorder, ancestors, placeholder, same_value
 from autosolve.capture.loops.stand_ins import CannotRoll, laid_out_as
 from autosolve.capture.loops.windows import Window, split_subscript
 from autosolve.capture.recorder import Recorder
@@ -75,29 +73,16 @@ class BodyRecorder:
         self._inputs: dict[Hashable, Input] = {}
         self._made: dict[int, Any] = {}  # what the iteration's calls have returned
         self._writes: list[tuple[Tensor, Window, Tensor]] = []
-        self._backwards: dict[tuple[int, ...], _BodyBackward] = {}
 
     def require(self, condition: Any, is_unsettled: bool = False) -> None:
         """Gives up rolling this loop unless the condition holds."""
         if not condition:
             raise CannotRoll(self.site, is_unsettled)
 
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
-        outer = self.recorder.switch_graph(self.graph)
-        try:
-            yield
-        finally:
-            self.recorder.switch_graph(outer)
-
-    def _placeholder(self, spec: TensorSpec) -> tuple[fx.Node, Tensor]:
-        traced = self.recorder.placeholder(spec)
-        return traced.node, torch_internals.to_functional(traced)
-
     def input_for(self, outer: Tensor, key: Hashable, window: Window | None = None) -> Input:
         if key not in self._inputs:
             spec = TensorSpec.of(outer)
-            node, leaf = self._placeholder(window.item_of(spec) if window else spec)
+            node, leaf = placeholder(self.recorder, window.item_of(spec) if window else spec)
             with torch.enable_grad():
                 # Autograd lets no leaf change in place.
                 copy = _Unrecorded.apply(self.recorder, leaf.requires_grad_(outer.requires_grad))
@@ -153,8 +138,8 @@ class BodyRecorder:
         self.require(self.operands and self.results and all(result.dim() for result in self.results))
         self._check_aliases()
         self._check_autograd(inputs)
-        self._differentiable = tuple(at for at, result in enumerate(self.results) if result.requires_grad)
-        self.history = self._backward(self._differentiable).history if self._differentiable else []
+        groups = self.carries, self.sequences, self.constants
+        self._scans = ScanRecorder(self.recorder, self.graph, self.length, groups, self.results, self.require)
 
     def _sort_operands(self, inputs: Sequence[Input], new: dict[Input, Tensor], stacked: Sequence[Tensor]) -> None:
         # A variable that is assigned before it is read need not be carried.
@@ -162,18 +147,11 @@ class BodyRecorder:
         used.update(self.recorder.traced(tensor).node for tensor in (*stacked, *new.values()))
         self.carries = [given for given in new if given.node in used or given.is_changed]
         self.results = [*(new[given] for given in self.carries), *stacked]
-        self._nodes = [self.recorder.traced(result).node for result in self.results]
-        live = _ancestors(self._nodes)
+        live = ancestors([self.recorder.traced(result).node for result in self.results])
         others = [given for given in inputs if given.node in live and given not in new]
         self.sequences = [given for given in others if given.window]
         self.constants = [given for given in others if not given.window]
         self.operands = [*self.carries, *self.sequences, *self.constants]
-        self._draws = [
-            result
-            for node in self.graph.nodes
-            if node in live and "call" in node.meta and node.meta["call"].random
-            for result in node.meta.get("results", [node])
-        ]
 
     def _check_changes(self, inputs: Sequence[Input], variables: Container[Input]) -> None:
         """Checks that each change in place is to one whole tensor in all iterations, and shows in its version."""
@@ -217,7 +195,7 @@ class BodyRecorder:
     def apply(self) -> tuple[dict[Input, Tensor], Sequence[Tensor]]:
         """Records all iterations in the model's graph. Returns the last carries, and a stack for each list."""
         operands = [given.window.read(given.outer) if given.window else given.outer for given in self.operands]
-        results = _Scan.apply(self, *operands)
+        results = self._scans.apply(operands)
         lasts = {given: laid_out_as(last, given.outer) for given, last in zip(self.carries, results)}
         stacks = results[len(self.carries) :]
         appended = len(stacks) - len(self._writes)
@@ -227,146 +205,10 @@ class BodyRecorder:
             given.outer.copy_(lasts[given])
         return lasts, stacks[:appended]
 
-    def forward(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Records the scan. Its results are followed by the carries and draws that backward needs."""
-        carried, first_constant = len(self.carries), len(self.carries) + len(self.sequences)
-        stacked = [*self._nodes[carried:], *self.history]
-        body = self._body([given.node for given in self.operands], self._nodes[:carried], stacked)
-        groups = operands[:carried], operands[carried:first_constant], operands[first_constant:]
-        return self._scan(groups, body, self.length, reverse=False)
-
-    def backward(self, gradients: Sequence[Any], saved: Sequence[Tensor]) -> list[Tensor | None]:
-        """Records scans that run each iteration again, then backward. `saved` are the operands and the history.
-
-        Autograd skips what gets no gradient, and zeros in its place would give NaN where a derivative is infinite. So
-        each iteration has a scan of its own until the carries that get a gradient stay the same.
-        """
-        carried, first_constant = len(self.carries), len(self.carries) + len(self.sequences)
-        values = dict(zip([*(given.node for given in self.operands), *self.history], saved))
-        roots = [at for at in self._differentiable if gradients[at] is not None]
-        of_stacks = {at: gradients[at] for at in roots if at >= carried}
-        # Zeros are harmless for a carry that is also another result, which has a gradient.
-        of_carries = {
-            at: gradients[at] if at in roots else torch.zeros_like(saved[at])
-            for at in self._differentiable
-            if at < carried and any(self.results[at] is self.results[root] for root in roots)
-        }
-        totals: dict[int, Tensor] = {}
-        end = self.length
-        while end and (of_carries or of_stacks):
-            backward = self._backward((*of_carries, *of_stacks))
-            start = 0 if backward.repeats else end - 1
-            found = self._scan_backward(backward, [*of_carries.values()], [*of_stacks.values()], values, start, end)
-            of_carries = {at: gradient for at, gradient in found.items() if at < carried}
-            for at in sorted(found.keys() - of_carries.keys()):
-                gradient = found[at]
-                if at < first_constant and end - start < self.length:
-                    gradient = torch.slice_scatter(torch.zeros_like(saved[at]), gradient, 0, start, end)
-                totals[at] = totals[at] + gradient if at in totals else gradient
-            end = start
-        return list(map((of_carries | totals).get, range(len(self.operands))))
-
-    def _scan_backward(
-        self,
-        backward: "_BodyBackward",
-        of_carries: list[Tensor],
-        of_stacks: list[Tensor],
-        values: dict[fx.Node, Tensor],
-        start: int,
-        end: int,
-    ) -> dict[int, Tensor]:
-        """Records backward for the iterations from `start` to `end`. Returns the operands' gradients by position."""
-        if not backward.targets:
-            return {}
-        sequences = [*of_stacks, *(values[node] for node in (*backward.history, *backward.sequences))]
-        if end - start < self.length:
-            sequences = [sequence[start:end] for sequence in sequences]
-        constants = [values[node] for node in backward.constants]
-        if backward.repeats:
-            results = self._scan((of_carries, sequences, constants), backward.body, end - start, reverse=True)
-            return dict(zip(backward.targets, results))
-        # Other carries get a gradient than had one, so these enter and leave as sequences of one item.
-        sequences = [*(gradient[None] for gradient in of_carries), *sequences]
-        results = self._scan(([], sequences, constants), backward.body, 1, reverse=True)
-        return {at: result[0] if at < len(self.carries) else result for at, result in zip(backward.targets, results)}
-
-    def _scan(self, groups: Sequence[Sequence[Tensor]], body: Body, length: int, reverse: bool) -> Sequence[Tensor]:
-        results: Sequence[Tensor] = primitive(self.recorder, scan, *map(list, groups), body, length, reverse)
-        return results
-
-    def _backward(self, roots: tuple[int, ...]) -> "_BodyBackward":
-        """Returns the iteration's backward from the results at these positions."""
-        if roots not in self._backwards:
-            with self._recording(), torch.autocast("cpu", enabled=False):
-                tangents, gradients = self._differentiate(roots)
-            live = _ancestors(list(gradients.values()), self._draws)
-            groups = self.carries, self.sequences, self.constants
-            carries, sequences, constants = ([given.node for given in group if given.node in live] for group in groups)
-            history = [*carries, *filter(live.__contains__, self._draws)]
-            ends = itertools.pairwise(itertools.accumulate(map(len, groups), initial=0))
-            carried, stacked, summed = (
-                [node for at, node in gradients.items() if start <= at < end] for start, end in ends
-            )
-            repeats = all((at in roots) == (at in gradients) for at in range(len(self.carries)))
-            if not repeats:
-                carried, stacked = [], carried + stacked
-            body = self._body([*tangents, *history, *sequences, *constants], carried, stacked, summed, len(roots))
-            self._backwards[roots] = _BodyBackward(body, list(gradients), repeats, history, sequences, constants)
-        return self._backwards[roots]
-
-    def _differentiate(self, roots: tuple[int, ...]) -> tuple[list[fx.Node], dict[int, fx.Node]]:
-        """Returns placeholders for the roots' gradients, and by position the gradients that the operands get."""
-        outputs = [self.results[at] for at in roots]
-        tangents = [self._placeholder(TensorSpec.dense(output.shape, output.dtype)) for output in outputs]
-        leaves = {at: given.leaf for at, given in enumerate(self.operands) if given.leaf.requires_grad}
-        given = [tangent for _, tangent in tangents]
-        found = torch.autograd.grad(outputs, list(leaves.values()), given, retain_graph=True, allow_unused=True)
-        gradients = {at: self.recorder.traced(each).node for at, each in zip(leaves, found) if each is not None}
-        return [node for node, _ in tangents], gradients
-
-    def _body(
-        self,
-        inputs: Sequence[fx.Node],
-        carried: Sequence[fx.Node],
-        stacked: Sequence[fx.Node],
-        summed: Sequence[fx.Node] = (),
-        gradients: int = 0,
-    ) -> Body:
-        live = _ancestors([*carried, *stacked, *summed], inputs).difference(inputs)
-        registers: dict[Any, int] = {node: at for at, node in enumerate(inputs)}
-        count, calls = len(inputs), []
-        for node in filter(live.__contains__, self.graph.nodes):
-            if call := node.meta.get("call"):
-                # Backward runs the calls again, and could not get at the draws in attention's tape.
-                self.require(not call.random or isinstance(call.target, torch_internals.OpOverload))
-                results = tuple(range(count, count := count + len(call.outputs)))
-                calls.append(BodyCall(call, tuple(registers[operand] for operand in node.meta["operands"]), results))
-                registers.update(zip(node.meta.get("results", [node]), results))
-            self.require(call or node in registers)
-        lasts, stacks, sums = (tuple(registers[node] for node in nodes) for nodes in (carried, stacked, summed))
-        return Body(tuple(node.meta["spec"] for node in inputs), tuple(calls), lasts, stacks, sums, gradients)
-
-
-@dataclass(frozen=True)
-class _BodyBackward:
-    """An iteration's backward from some of its results."""
-
-    body: Body
-    targets: list[int]  # the positions of the operands that get a gradient
-    repeats: bool  # whether it reaches the very carries that it starts from, and so also serves the iteration before
-    history: list[fx.Node]  # the carries and random draws that it reads, which forward keeps for each iteration
-    sequences: list[fx.Node]
-    constants: list[fx.Node]
-
 
 def _form_of(tensor: Tensor) -> Hashable:
     """Returns what a carry must keep. Its strides decide whether `contiguous` and `reshape` give views or copies."""
     return metadata_of(tensor), tuple(stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1)
-
-
-def _same_value(recorder: Recorder, tensor: Tensor) -> Any:
-    """Returns a tensor for the same node that shares no memory with `tensor`, without recording a copy."""
-    return torch_internals.to_functional(recorder.call(torch.ops.aten.alias.default, tensor))
 
 
 class _Unrecorded(torch.autograd.Function):
@@ -374,39 +216,11 @@ class _Unrecorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recorder: Recorder, leaf: Tensor) -> Any:
-        return _same_value(recorder, leaf)
+        return same_value(recorder, leaf)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         return None, gradient
-
-
-class _Scan(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, body: BodyRecorder, *operands: Tensor) -> Any:
-        everything = body.forward(operands)
-        results, history = everything[: len(body.results)], everything[len(body.results) :]
-        # `save_for_backward` would forbid changes in place also to operands that backward does not read.
-        ctx.body, ctx.saved = body, [_same_value(body.recorder, tensor) for tensor in (*operands, *history)]
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(new for new, old in zip(results, body.results) if not old.requires_grad))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        if all(gradient is None for gradient in gradients):
-            return None, *[None] * len(ctx.body.operands)
-        return None, *ctx.body.backward(gradients, ctx.saved)
-
-
-def _ancestors(nodes: Sequence[fx.Node], given: Sequence[fx.Node] = ()) -> set[fx.Node]:
-    """Returns the nodes that these are computed from, back to placeholders or the `given` ones."""
-    pending, found = list(nodes), set[fx.Node]()
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += () if node in given else node.meta.get("operands", node.all_input_nodes)
-    return found
 
 
 def _autograd_nodes(tensors: Sequence[Tensor]) -> Iterator[Any]:
